@@ -1,7 +1,7 @@
 """Turns snapshots into findings, keeping each running sequence's history. Knows nothing of Ray."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import pyarrow as pa
@@ -60,10 +60,16 @@ class Analysis:
             self.nbytes -= self.sizes.pop(sequence, 0)
 
     @torch.inference_mode()
-    def analyze(self, snapshot: pa.Table) -> Outcome:
-        """A finding for each window that the snapshot completes, in order within a sequence."""
+    def analyze(self, snapshot: pa.Table, shared: Mapping[str, pa.Buffer] | None = None) -> Outcome:
+        """A finding for each window that the snapshot completes, in order within a sequence.
+
+        `shared` has the rows of the segments that only name theirs.
+        """
         layout, outcome = Layout.from_schema(snapshot.schema), Outcome()
-        segments = [s for s in decode(snapshot) if s.rows is None or s.rows.size]
+        segments = decode(snapshot)
+        if shared:
+            segments = [replace(s, rows=shared[s.shared]) if s.shared else s for s in segments]
+        segments = [s for s in segments if s.rows is None or s.rows.size]
         if not segments:
             return outcome
         outcome.profile = self.profile.hash if self.profile and self._detectors(layout) else None
