@@ -25,6 +25,7 @@ from serving.attention_fields import Offer
 from serving.engine.capture import Capture
 from serving.engine.client import WatchedEngine
 from serving.engine.config import configure
+from serving.engine.memory import shadow_budget
 from serving.engine.server import build_openai_app, start_engine
 from serving.engine.watchdog import guard
 from serving.feedback import Feedback, Outcome
@@ -80,6 +81,7 @@ class Replica:
                 heads=config.heads,
                 interval=settings.interval,
                 ring_bytes=settings.queue_bytes,
+                shadow_bytes=shadow_budget(settings),
                 folder=Path(folder),
                 biased_layers=config.full_layers if settings.allow_attention_bias else (),
             )

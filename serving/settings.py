@@ -110,6 +110,11 @@ class Settings(BaseModel, frozen=True, validate_default=True):
         gt=0,
         description="rows that may wait in a replica before sequences are shed",
     )
+    shadow_bytes: ByteSize | None = Field(
+        None,
+        gt=0,
+        description="host memory for a replica's shadow cache; by default all share a quarter",
+    )
     analyzer_bytes: ByteSize | None = Field(
         None,
         gt=0,

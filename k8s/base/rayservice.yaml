@@ -18,6 +18,7 @@ spec:
           max_analyzers: 4
           analyzer_gpus: 1
           drain_seconds: 300
+          shadow_bytes: 28GiB  # of the pod's 64
   rayClusterDeletionDelaySeconds: 330  # after an upgrade, for the old cluster's streams
   rayClusterConfig:
     rayVersion: 2.61.0
@@ -127,8 +128,8 @@ spec:
                     failureThreshold: 1
                   volumeMounts: *mounts
                 resources:
-                  requests: {cpu: "6", memory: 32Gi, nvidia.com/gpu: "1"}
-                  limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
+                  requests: {cpu: "6", memory: 64Gi, nvidia.com/gpu: "1"}
+                  limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
       - groupName: analyzers
         replicas: 2
         minReplicas: 2

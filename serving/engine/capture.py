@@ -15,6 +15,7 @@ class Capture(BaseModel, frozen=True):
     heads: tuple[int, ...]
     interval: int
     ring_bytes: int
+    shadow_bytes: int | None = None  # no limit. Both sizes are for all ranks together
     folder: Path  # private to the replica
     biased_layers: tuple[int, ...] = ()
 

@@ -137,6 +137,7 @@ def _refuse_features(args: Any, settings: Settings) -> None:
         "data parallelism (use --replicas)": ("data_parallel_size",),
         "context parallelism": ("prefill_context_parallel_size", "decode_context_parallel_size"),
         "speculative decoding": ("speculative_config", "spec_method", "spec_model"),
+        "micro-batching": ("enable_dbo", "ubatch_size"),
         "KV transfer": ("kv_transfer_config",),
         "KV offloading": ("kv_offloading_size",),
     }

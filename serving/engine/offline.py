@@ -23,6 +23,7 @@ from serving import ranks
 from serving.backlog import Backlog
 from serving.engine.capture import CAPTURE_VARIABLE, Capture
 from serving.engine.config import configure
+from serving.engine.memory import shadow_budget
 from serving.engine.tracker import TAG
 from serving.settings import Settings
 
@@ -138,6 +139,7 @@ class OfflineEngine(ExitStack):
                 heads=config.heads,
                 interval=1,
                 ring_bytes=self.settings.queue_bytes,
+                shadow_bytes=shadow_budget(self.settings),
                 folder=Path(folder),
             )
             os.environ[CAPTURE_VARIABLE] = capture.model_dump_json()

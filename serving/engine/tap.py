@@ -1,11 +1,10 @@
-"""The capturing backend: writes the watched heads' Q and K rows into the shadow cache.
+"""The capturing backend: writes the watched heads' Q and K rows, and their slots, into staging.
 
 The write is one kernel launch from the attention backend's `forward`, so a CUDA graph records
-and replays it. The shadow is paged like the KV cache and indexed by the same slots, which makes
-batching, chunked prefill, preemption and the prefix cache work by construction.
+and replays it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +13,14 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from pipelines.errors import UserError
+
+
+class Target(NamedTuple):
+    """One layer's part of the staging buffer, by half and by a token's index in the batch."""
+
+    rows: Tensor  # [2, tokens, heads + key heads, dim], contiguous in the last two
+    slots: Tensor  # [2, tokens]
+    half: Tensor  # [1]: which to write into. A graph reads it anew at each replay
 
 
 class Tap:
@@ -27,7 +34,7 @@ class Tap:
         # For an FP8 cache the layer would quantise the queries before they get here.
         self.quantise = layer.query_quant if layer.impl.supports_quant_query_input else None
         layer.query_quant = None
-        self.shadow: Tensor | None = None  # this layer's [slots, heads + key heads, dim]
+        self.target: Target | None = None
         self.reached = False
         self.attend, layer.impl.forward = layer.impl.forward, self.forward
 
@@ -36,29 +43,32 @@ class Tap:
         if query.dtype != layer.dtype:
             raise UserError("this model quantises its own queries: remove --kv-cache-dtype")
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
-        if slots is not None and self.shadow is not None:  # neither, while vLLM sizes memory
+        if slots is not None and self.target is not None:  # neither, while vLLM sizes memory
             write = write_rows_triton if query.is_cuda else write_rows_torch
-            write(self.shadow, slots[: len(query)], query, key, self.heads, self.queries)
+            tokens = min(len(query), self.target.slots.shape[1])  # any more are padding
+            write(self.target, slots[:tokens], query, key, self.heads, self.queries)
         if self.quantise:
             query = self.quantise(query.flatten(1), layer._q_scale)[0].view(query.shape)
         return self.attend(layer, query, key, *args, **kwargs)
 
 
 def write_rows_torch(
-    shadow: Tensor, slots: Tensor, query: Tensor, key: Tensor, heads: Tensor, queries: int
+    target: Target, slots: Tensor, query: Tensor, key: Tensor, heads: Tensor, queries: int
 ) -> None:
-    """`query` and `key` are [tokens, all heads, dim]. A slot of -1 is padding, and is skipped."""
-    rows = torch.cat([query[: len(slots), heads[:queries]], key[: len(slots), heads[queries:]]], 1)
-    shadow[slots[slots >= 0]] = rows[slots >= 0]
+    """`query` and `key` are [tokens, all heads, dim]. A slot of -1 is padding, and gets no row."""
+    half, count = int(target.half), len(slots)
+    rows = torch.cat([query[:count, heads[:queries]], key[:count, heads[queries:]]], 1)
+    target.rows[half, :count][slots >= 0] = rows[slots >= 0]
+    target.slots[half, :count] = slots
 
 
 def write_rows_triton(
-    shadow: Tensor, slots: Tensor, query: Tensor, key: Tensor, heads: Tensor, queries: int
+    target: Target, slots: Tensor, query: Tensor, key: Tensor, heads: Tensor, queries: int
 ) -> None:
-    slot_stride, _, _ = shadow.stride()
-    count, dim = shadow.shape[1:]
+    count, dim = target.rows.shape[2:]
     _write_rows[(len(slots), triton.cdiv(count, 8))](
-        *(shadow, slots, query, key, heads, slot_stride, *query.stride(), *key.stride()),
+        *(*target, slots, query, key, heads),
+        *(*target.rows.stride()[:2], *target.slots.stride(), *query.stride(), *key.stride()),
         QUERIES=queries,
         HEADS=count,
         D=dim,
@@ -68,12 +78,17 @@ def write_rows_triton(
 
 @triton.jit
 def _write_rows(
-    shadow: tl.tensor,
+    staged_rows: tl.tensor,
+    staged_slots: tl.tensor,
+    which_half: tl.tensor,
     slots: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     heads: tl.tensor,
-    slot_stride: int,
+    row_half_stride: int,
+    row_token_stride: int,
+    slot_half_stride: int,
+    slot_token_stride: int,
     q_token_stride: int,
     q_head_stride: int,
     q_dim_stride: int,
@@ -87,6 +102,9 @@ def _write_rows(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
+    half = tl.load(which_half).to(tl.int64)
+    if tl.program_id(1) == 0:
+        tl.store(staged_slots + half * slot_half_stride + token * slot_token_stride, slot)
     place = (tl.program_id(1) * 8 + tl.arange(0, 8))[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     head = tl.load(heads + place, mask=place < HEADS, other=0)
@@ -95,6 +113,5 @@ def _write_rows(
     k_at = key + token * k_token_stride + head * k_head_stride + dims * k_dim_stride
     q = tl.load(q_at, mask=wanted & (place < QUERIES))
     k = tl.load(k_at, mask=wanted & (place >= QUERIES))
-    tl.store(
-        shadow + slot * slot_stride + place * D + dims, tl.where(place < QUERIES, q, k), wanted
-    )
+    row = staged_rows + half * row_half_stride + token * row_token_stride
+    tl.store(row + place * D + dims, tl.where(place < QUERIES, q, k), wanted)

@@ -48,9 +48,7 @@ class Tracker:
                 self._ship(tracked)
                 if tracked.shipped < max(tracked.most_computed, tracked.computed):
                     self.shipper.report_lost(tracked.sequence, tracked.shipped)
-        if step.preempted_req_ids or step.finished_req_ids:
-            self.shipper.flush()
-            self.shipper.protect_from_reuse()
+        self.shipper.flush()
 
     def after_forward(self, step: Any) -> None:
         scheduled, running = step.num_scheduled_tokens, step.scheduled_cached_reqs

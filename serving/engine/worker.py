@@ -24,16 +24,21 @@ from pipelines.errors import UserError
 from pipelines.identity import weights_digest
 from pipelines.snapshot import Layout
 from serving.engine.capture import CAPTURE_VARIABLE, Capture
+from serving.engine.follower import Follower, logger
 from serving.engine.layers import describe, find_watched, group_of
 from serving.engine.rotary import probe_rotary
-from serving.engine.shipper import SEGMENT_BYTES, Shipper
+from serving.engine.shadow import Shadow
+from serving.engine.shipper import Shipper
+from serving.engine.staging import Staging, staging_bytes
 from serving.engine.steering import Steering
-from serving.engine.tap import Tap
+from serving.engine.tap import Tap, Target
 from serving.engine.tracker import Tracker
 
 
 class CapturingWorker(Worker):
-    """A rank that has none of the watched heads has no taps, and so no shadow and no tracker."""
+    """A rank that has none of the watched heads has no taps, and so no shadow and no follower."""
+
+    follower: Follower | None = None  # until the warm-up is over, whose rows nobody will read
 
     def load_model(self, **options: Any) -> None:
         self.capture = Capture.model_validate_json(os.environ[CAPTURE_VARIABLE])
@@ -60,14 +65,30 @@ class CapturingWorker(Worker):
         self.taps = [Tap(layer, [*own.values()], self.device) for layer in self.watched if own]
 
     def determine_available_memory(self) -> int:
-        """What is left for the KV cache once each of its blocks has one of shadow beside it."""
+        """What is left for the KV cache, and no more blocks than the shadow can have too."""
         available = super().determine_available_memory()
-        if self.cache_config.kv_cache_memory_bytes:
+        if self.cache_config.kv_cache_memory_bytes or not self.taps:
             return available  # the size of the KV cache itself, as in vLLM
         groups = get_kv_cache_groups(self.vllm_config, self.get_kv_cache_layer_configs())
         cache_bytes = max(group.page_size_bytes for group in groups)  # any group can get any block
         shadow_bytes = groups[group_of(self.watched[0], groups)].block_size * self.layout.row_bytes
-        return (available - 2 * SEGMENT_BYTES) * cache_bytes // (cache_bytes + shadow_bytes)
+        if current_platform.is_cpu():  # where both caches come out of the same memory
+            available = available * cache_bytes // (cache_bytes + shadow_bytes)
+        else:
+            available -= staging_bytes(self.layout, self.scheduler_config.max_num_batched_tokens)
+        if not (budget := self.capture.shadow_bytes):
+            return available
+        covered = self._own_share(budget) // shadow_bytes * cache_bytes
+        if covered < available // cache_bytes * cache_bytes:
+            logger.warning(
+                "The KV cache gets %.2f of the %.2f GiB that are free for it, as its shadow may "
+                "take only %.2f GiB of host memory: raise --shadow-bytes",
+                *(size / 2**30 for size in (covered, available, budget)),
+            )
+        return min(available, covered)
+
+    def _own_share(self, size: int) -> int:
+        return size * len(self.layout.heads.heads) // len(self.capture.heads)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         super().initialize_from_config(kv_cache_config)
@@ -78,15 +99,13 @@ class CapturingWorker(Worker):
             return
         tables = [group_of(layer, groups) for layer in self.watched]
         (block_size,) = {groups[table].block_size for table in tables}  # as the layers are alike
-        shape = (kv_cache_config.num_blocks, block_size, *self.layout.heads.row_shape)
-        self.shadow = torch.empty(shape, dtype=self.model_config.dtype, device=self.device)
-        slots = self.shadow.flatten(0, 1)
+        staging = Staging(self.layout, self.scheduler_config.max_num_batched_tokens, self.device)
         for i, tap in enumerate(self.taps):
-            tap.shadow = slots[:, i]
-        ring_bytes = (
-            self.capture.ring_bytes * len(self.layout.heads.heads) // len(self.capture.heads)
-        )
-        shipper = Shipper(self.layout, slots, ring_bytes, self.capture.address)
+            tap.target = Target(staging.rows[:, :, i], staging.slots[:, :, i], staging.half)
+        self.staging = staging
+        self.shadow = Shadow(self.layout, kv_cache_config.num_blocks, block_size)
+        ring_bytes = self._own_share(self.capture.ring_bytes)
+        shipper = Shipper(self.layout, self.shadow, ring_bytes, self.capture.address)
         self.tracker = Tracker(shipper, block_size, tables, self.capture.interval)
 
     def compile_or_warm_up_model(self) -> Any:
@@ -100,19 +119,18 @@ class CapturingWorker(Worker):
                     raise UserError(
                         f"layer {number} bypasses vLLM's attention and cannot be watched"
                     )
+        if self.taps:
+            self.follower = Follower(self.staging, self.shadow, self.tracker)
         return times
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: Any) -> Any:
         self.steering.follow(scheduler_output)
-        if not self.taps:
+        if not self.follower:
             return super().execute_model(scheduler_output)
-        self.tracker.before_forward(scheduler_output)
-        if copies := scheduler_output.kv_cache_block_copies:  # of partly shared blocks
-            sources, targets = map(list, zip(*copies, strict=True))
-            self.shadow[targets] = self.shadow[sources]
+        self.follower.before_forward(scheduler_output)
         output = super().execute_model(scheduler_output)
-        self.tracker.after_forward(scheduler_output)
+        self.follower.after_forward(scheduler_output)
         return output
 
     def add_biases(self, sequence: str, biases: list[list]) -> int | None:

@@ -4,8 +4,11 @@ The tolerance of singular values in bfloat16 would hide a lost or misplaced row.
 """
 
 import asyncio
+import os
 import random
 import socket
+import subprocess
+import sys
 import threading
 from collections import defaultdict
 
@@ -20,7 +23,7 @@ from pipelines.wire import Wire
 from serving.engine.capture import Capture
 from serving.engine.config import configure
 from serving.engine.server import start_engine
-from serving.engine.tap import write_rows_torch, write_rows_triton
+from serving.engine.tap import Target, write_rows_torch, write_rows_triton
 from serving.engine.tracker import TAG
 from serving.settings import Settings
 from tests.oracle import Oracle
@@ -33,6 +36,7 @@ FLAGS = (
     *("--gpu-memory-utilization=0.05", "--kv-cache-memory-bytes=100000000"),
 )
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def collect(listener, rows, layouts):
@@ -116,17 +120,31 @@ def test_every_position_leaves_once_and_is_right(device, tmp_path):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dim", [64, 80])
-def test_padding_writes_nothing_and_rows_are_copies(device, dim):
+@pytest.mark.parametrize("half", [0, 1])
+def test_padding_writes_nothing_and_rows_are_copies(device, dim, half):
     torch.manual_seed(0)
     qkv = torch.randn(6, 16, dim, device=device).bfloat16()  # fused, as models keep them
     query, key, original = qkv[:, :12], qkv[:, 12:14], qkv.clone()
     slots = torch.tensor([5, -1, 0, 9, -1], device=device)
     heads = [0, 1, 2, 3, 4, 5, 7, 11]
-    shadow = torch.full((11, 2, 10, dim), 7.0, device=device).bfloat16()
-    expected = shadow.clone()
-    for token, slot in ((0, 5), (2, 0), (3, 9)):
-        expected[slot, 1] = original[token, [*heads, 12, 13]]
-    write = write_rows_triton if device == "cuda" else write_rows_torch
-    write(shadow[:, 1], slots, query, key, torch.tensor([*heads, 0, 1], device=device), 8)
+    rows = torch.full((2, 7, 3, 10, dim), 7.0, device=device).bfloat16()
+    staged_slots = torch.full((2, 7, 3), 7, device=device)
+    expected, expected_slots = rows.clone(), staged_slots.clone()
+    expected_slots[half, :5, 1] = slots
+    for token in (0, 2, 3):
+        expected[half, token, 1] = original[token, [*heads, 12, 13]]
+    target = Target(rows[:, :, 1], staged_slots[:, :, 1], torch.tensor([half], device=device))
+    write = write_rows_triton if device == "cuda" or INTERPRETED else write_rows_torch
+    write(target, slots, query, key, torch.tensor([*heads, 0, 1], device=device), 8)
     qkv.zero_()
-    assert torch.equal(shadow, expected)
+    assert torch.equal(rows, expected)
+    assert torch.equal(staged_slots, expected_slots)
+
+
+def test_the_kernel_in_tritons_interpreter():
+    test = f"{__file__}::test_padding_writes_nothing_and_rows_are_copies"
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", test]
+    done = subprocess.run(
+        command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout

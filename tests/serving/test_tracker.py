@@ -4,13 +4,14 @@ import socket
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 import pytest
-import torch
 
 from analyzers.heads import Heads
 from pipelines.snapshot import Layout, decode
 from pipelines.wire import Wire
+from serving.engine.shadow import Shadow
 from serving.engine.shipper import Shipper
 from serving.engine.tracker import TAG, Tracker
 from tests.serving.harness import wait_until
@@ -24,7 +25,7 @@ class Engine:
     """Plays vLLM's scheduler and forward pass for request "a". A row holds its own position."""
 
     def __init__(self, listener):
-        self.shadow = torch.zeros(8 * BLOCK, *HEADS.row_shape)
+        self.shadow = Shadow(LAYOUT, 8, BLOCK)
         ring_bytes = RING_ROWS * LAYOUT.row_bytes
         self.shipper = Shipper(LAYOUT, self.shadow, ring_bytes, listener.getsockname())
         self.tracker = Tracker(self.shipper, BLOCK, [0], INTERVAL)
@@ -54,10 +55,14 @@ class Engine:
         )
         self.tracker.before_forward(step)
         if preempted or finished:
-            self.shadow.fill_(-1)  # another sequence gets its blocks in this very step
+            for slot in range(8 * BLOCK):  # another sequence gets its blocks in this very step
+                self.write(slot, -1)
         for position in positions:
-            self.shadow[blocks[position // BLOCK] * BLOCK + position % BLOCK] = position
+            self.write(blocks[position // BLOCK] * BLOCK + position % BLOCK, position)
         self.tracker.after_forward(step)
+
+    def write(self, slot, value):
+        self.shadow.write(np.array([[slot]]), np.full((1, 4), value, np.float32).view(np.uint8))
 
     def drain(self):
         self.flowing.set()

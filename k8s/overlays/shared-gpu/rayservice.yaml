@@ -10,6 +10,7 @@
           replica_gpus: 0.85
           analyzer_gpus: 0.15
           drain_seconds: 300
+          shadow_bytes: 24GiB  # of the pod's 64
 - {op: remove, path: /spec/rayClusterConfig/workerGroupSpecs/1}
 - {op: add, path: /spec/rayClusterConfig/workerGroupSpecs/0/resources/headwatch_analyzer, value: "1"}
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/replicas, value: 1}

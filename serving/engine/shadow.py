@@ -1,0 +1,37 @@
+"""The shadow cache: a row in host memory for each slot of the KV cache.
+
+It is paged like the KV cache and indexed by the same slots, which makes batching, chunked prefill,
+preemption and the prefix cache work by construction. NumPy does the copying, as it needs neither
+the interpreter's lock nor a team of threads for it.
+"""
+
+import numpy as np
+
+from pipelines.snapshot import Layout
+from serving.engine.memory import lazy_bytes
+
+
+class Shadow:
+    """For one thread. `slots` are [n, layers], as cache groups differ; `rows` are [n, bytes]."""
+
+    def __init__(self, layout: Layout, blocks: int, block_size: int) -> None:
+        self.block_size = block_size
+        self.layers = np.arange(len(layout.heads.layers))
+        # Padding has the slot -1, and so lands in a spare block at the end.
+        self.blocks = lazy_bytes(blocks + 1, block_size * layout.row_bytes)
+        self.cells = self.blocks.reshape(-1, layout.row_bytes // len(self.layers))
+
+    def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
+        self.cells[self._cells(slots)] = rows.reshape(slots.size, -1)
+
+    def read(self, slots: np.ndarray, rows: np.ndarray) -> None:
+        # The default mode would copy twice.
+        self.cells.take(self._cells(slots), 0, rows.reshape(slots.size, -1), mode="clip")
+
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        """Each is a source and a target."""
+        sources, targets = np.array(copies).T
+        self.blocks[targets] = self.blocks[sources]
+
+    def _cells(self, slots: np.ndarray) -> np.ndarray:
+        return (slots * len(self.layers) + self.layers).ravel()
