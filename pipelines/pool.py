@@ -66,20 +66,28 @@ class Analyzer:
         return metrics.collect(analyzer=self.id)
 
     async def analyze(
-        self, name: str, snapshots: list[ray.ObjectRef], ended: list[str]
+        self,
+        name: str,
+        snapshots: list[ray.ObjectRef],
+        pieces: dict[str, ray.ObjectRef],
+        ended: list[str],
     ) -> Outcome | None:
         """Analyze at most one snapshot, after forgetting the `ended`. None if `name` is another's.
 
-        The snapshot comes in a list so that Serve passes its reference on unopened.
+        The snapshot comes in a list so that Serve passes its reference on unopened. `pieces` has
+        the rows that it only names.
         """
         if name != self.id:
             return None
         snapshot = await snapshots[0] if snapshots else None
+        shared = dict(zip(pieces, await asyncio.gather(*pieces.values()), strict=True))
         self.leases.renew(snapshot["sequence"].to_pylist() if snapshot else ())
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self.thread, self._analyze, snapshot, ended)
+        return await loop.run_in_executor(self.thread, self._analyze, snapshot, shared, ended)
 
-    def _analyze(self, snapshot: pa.Table | None, ended: list[str]) -> Outcome:
+    def _analyze(
+        self, snapshot: pa.Table | None, shared: dict[str, pa.Buffer], ended: list[str]
+    ) -> Outcome:
         self.analysis.release(ended)
         if snapshot is None:
             return Outcome()
@@ -87,7 +95,7 @@ class Analyzer:
         names, steps, spans = (snapshot[c].to_pylist() for c in ("sequence", "step", "traceparent"))
         parents = dict(zip(zip(names, steps, strict=True), spans, strict=True))
         try:
-            outcome = self.analysis.analyze(snapshot)
+            outcome = self.analysis.analyze(snapshot, shared)
         except torch.OutOfMemoryError:
             self.analysis.release(names)
             return Outcome(failures=dict.fromkeys(names, "overloaded"))

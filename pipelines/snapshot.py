@@ -4,6 +4,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from math import prod
 from typing import Any
 
@@ -28,8 +29,9 @@ COLUMNS = pa.schema(
         "step": pa.int64(),
         "length": pa.int64(),
         "traceparent": pa.string(),
-        "untrusted": pa.list_(pa.uint8()),  # absent from some snapshots, as is the next
+        "untrusted": pa.list_(pa.uint8()),  # absent from some snapshots, as are the next
         "ask": pa.string(),
+        "shared": pa.string(),
     }
 )
 
@@ -81,17 +83,18 @@ class Layout(BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
 @dataclass
 class Segment:
-    """Consecutive rows of one sequence. The worker fills in three fields, the relay the rest."""
+    """Consecutive rows of one sequence. The worker gives them, and the relay their meaning."""
 
     sequence: str
     start: int  # the position of the first row
-    rows: pa.Buffer | None  # None: the worker had no room, and the rows from `start` are lost
+    rows: pa.Buffer | None  # None, unless `shared`: the worker had no room, and they are lost
     token_ids: np.ndarray | None = None
     step: int | None = None  # of the window that the rows belong to
     length: int | None = None  # at which that window ends
     traceparent: str | None = None
     untrusted: np.ndarray | None = None  # a mark of `analyzers.syntax` a row; None: all trusted
     ask: str | None = None  # a `pipelines.entries.Ask`, where attention tokens are wanted
+    shared: str | None = None  # names exactly these rows for good, so they can travel apart
 
 
 def as_buffer(rows: torch.Tensor) -> pa.Buffer:
@@ -102,7 +105,7 @@ def as_buffer(rows: torch.Tensor) -> pa.Buffer:
 def encode(schema: pa.Schema, segments: list[Segment]) -> pa.Table:
     """Copies no rows: each segment's buffer becomes one chunk of the column."""
     columns = {name: [getattr(segment, name) for segment in segments] for name in schema.names}
-    rows = pa.chunked_array(map(_as_array, columns.pop("rows")), pa.large_binary())
+    rows = pa.chunked_array(_as_chunks(columns.pop("rows")), pa.large_binary())
     return pa.table({**columns, "rows": rows}, schema)
 
 
@@ -126,9 +129,15 @@ def _as_buffers(array: pa.Array) -> Iterator[pa.Buffer | None]:
         yield data[start:end] if valid else None
 
 
-def _as_array(rows: pa.Buffer | None) -> pa.Array:
-    if rows is None:
-        return pa.nulls(1, pa.large_binary())
+def _as_chunks(column: list[pa.Buffer | None]) -> Iterator[pa.Array]:
+    for absent, run in groupby(column, lambda rows: rows is None):
+        if absent:  # as one chunk, since a stream has a message for each
+            yield pa.nulls(len([*run]), pa.large_binary())
+        else:
+            yield from map(_as_array, run)
+
+
+def _as_array(rows: pa.Buffer) -> pa.Array:
     offsets = pa.py_buffer(np.array([0, rows.size], np.int64))
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, rows])
 

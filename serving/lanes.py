@@ -17,15 +17,21 @@ from pipelines.snapshot import Segment, encode
 from serving.ranks import Joint, Parts
 
 SNAPSHOT_BYTES = 256 * 2**20
+NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, which it only names
 # A busy replica sends few large snapshots: the GPU loses time whenever it turns from the model to
 # an analyzer and back.
-SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.004, 0.25
+SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.001, 0.1
 DISCOVERY_SECONDS = 1
 SILENCE_SECONDS = 3  # short enough for a replay to end within the default policy's timeout
 
 
 def size_of(segment: Segment) -> int:
     return segment.rows.size if segment.rows is not None else 0
+
+
+def own_size(segment: Segment) -> int:
+    """A shared piece is counted elsewhere, and once."""
+    return 0 if segment.shared else size_of(segment)
 
 
 class Lane:
@@ -43,12 +49,12 @@ class Lane:
     def put(self, segment: Segment) -> None:
         self.sequences.add(segment.sequence)
         self.queue.append(segment)
-        self.nbytes += size_of(segment)
+        self.nbytes += own_size(segment)
         self.wake.set()
 
     def release(self, sequence: str) -> None:
         self.sequences.remove(sequence)
-        self.nbytes -= sum(size_of(s) for s in self.queue if s.sequence == sequence)
+        self.nbytes -= sum(own_size(s) for s in self.queue if s.sequence == sequence)
         self.queue = [segment for segment in self.queue if segment.sequence != sequence]
         self.ended.append(sequence)
         self.wake.set()
@@ -56,9 +62,10 @@ class Lane:
     async def _run(self) -> None:
         while True:
             await self.wake.wait()
-            count = size = 0
-            while count < len(self.queue) and size < SNAPSHOT_BYTES:
-                size += size_of(self.queue[count])
+            count = size = named = 0
+            while count < len(self.queue) and size < SNAPSHOT_BYTES and named < NAMED_BYTES:
+                size += own_size(self.queue[count])
+                named += size_of(self.queue[count])
                 count += 1
             segments, self.queue = self.queue[:count], self.queue[count:]
             ended, self.ended = self.ended, []
@@ -75,23 +82,33 @@ class Lane:
                 logger.exception("Analyzer %s failed on a snapshot", self.name)
                 self.ended += ended
                 outcome = Outcome(failures={s.sequence: "analyzer_lost" for s in segments})
+            finally:
+                segments.clear()  # ends their claims, though a traceback may keep the list
             if outcome is None:
                 return self.pool.remove(self, "is gone")
             self.nbytes -= size
             self.pool.on_outcome(outcome)
-            del segments
             await asyncio.sleep(next_call - time.monotonic())
 
     async def _call(self, segments: list[Segment], ended: list[str]) -> Outcome | None:
-        def store() -> list[ray.ObjectRef]:
-            joint = self.pool.joint
-            joined = [
-                replace(segment, rows=joint.join(cast(Parts, segment.rows))) for segment in segments
-            ]
-            return [ray.put(encode(joint.schema, joined))]
+        snapshots, pieces = await asyncio.to_thread(self._store, segments) if segments else ([], {})
+        return await answer_of(self.handle.analyze.remote(self.name, snapshots, pieces, ended))
 
-        snapshots = await asyncio.to_thread(store) if segments else []
-        return await answer_of(self.handle.analyze.remote(self.name, snapshots, ended))
+    def _store(
+        self, segments: list[Segment]
+    ) -> tuple[list[ray.ObjectRef], dict[str, ray.ObjectRef]]:
+        """Put the snapshot into Ray's object store, and those of its pieces that are not there."""
+        joint, joined, pieces = self.pool.joint, [], {}
+        for segment in segments:
+            parts = cast(Parts, segment.rows)
+            joined.append(replace(segment, rows=None if segment.shared else joint.join(parts)))
+            if segment.shared:
+                piece = parts.claims[0].piece
+                with piece.storing:  # another lane may be at it
+                    if piece.stored is None:
+                        piece.stored = ray.put(joint.join(parts))
+                pieces[segment.shared] = piece.stored
+        return [ray.put(encode(joint.schema, joined))], pieces
 
 
 class Lanes:
@@ -129,6 +146,7 @@ class Lanes:
         logger.warning("Analyzer %s %s, with %d sequences", lane.name, why, len(lane.sequences))
         del self.lanes[lane.name]
         lane.task.cancel()
+        lane.queue.clear()
         for sequence in lane.sequences:
             del self.lane_of[sequence]
         self.on_outcome(Outcome(failures=dict.fromkeys(lane.sequences, "analyzer_lost")))

@@ -11,10 +11,13 @@ import torch
 
 from pipelines.snapshot import Layout, Segment, as_buffer, decode
 from pipelines.wire import Wire
+from serving.pieces import Claim
 
 
 class Parts(list[pa.Buffer]):
     """The same positions from each rank, not yet joined."""
+
+    claims: tuple[Claim, ...] = ()  # one a rank, if they are a whole shared piece
 
     @property
     def size(self) -> int:

@@ -15,7 +15,6 @@ from pipelines.judge import Verdict
 from pipelines.log import logger
 from pipelines.recording import Header, Trailer
 from pipelines.snapshot import Segment
-from serving.lanes import size_of
 from serving.ranks import Joint, Parts
 from serving.sequence import Sequence
 from serving.settings import Settings
@@ -53,13 +52,13 @@ class Recorder:
         return sampled
 
     def put(self, segment: Segment) -> None:
-        def add(draft: Draft) -> None:
-            rows = self.joint.join(cast(Parts, segment.rows))
-            self.drafts.add(draft, replace(segment, rows=rows))
+        parts = Parts(cast(Parts, segment.rows))  # without claims: a slow disk fills no other queue
+        segment = replace(segment, rows=None, shared=None)
 
-        if (draft := self.running.get(segment.sequence)) and self._submit(
-            add, draft, size_of(segment)
-        ):
+        def add(draft: Draft) -> None:
+            self.drafts.add(draft, replace(segment, rows=self.joint.join(parts)))
+
+        if (draft := self.running.get(segment.sequence)) and self._submit(add, draft, parts.size):
             self.begun.add(segment.sequence)
 
     def end(self, sequence: Sequence, verdict: Verdict | None) -> None:

@@ -1,6 +1,7 @@
 """The relay: takes each sequence's rows to an analyzer and its findings to the policy actor."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from pipelines.snapshot import Layout, Segment
 from serving import ranks
 from serving.lanes import Lanes, size_of
 from serving.outbox import Outbox
+from serving.pieces import Pieces
 from serving.recorder import Recorder
 from serving.replays import Replays
 from serving.sequence import Sequence
@@ -36,6 +38,7 @@ class Relay:
         self.sequences: dict[str, Sequence] = {}
         self.row_bytes: tuple[int, ...] = (0,)  # from each rank
         self.held_bytes = 0  # of rows and attention tokens that wait in their sequences
+        self.pieces: dict[int, Pieces] = defaultdict(Pieces)  # by rank
         self.shipped = Counter("headwatch_shipped_bytes", "Rows received from the worker")
         self.lag = Histogram(
             "headwatch_verdict_lag_seconds",
@@ -50,7 +53,8 @@ class Relay:
 
     @property
     def nbytes(self) -> int:
-        return self.held_bytes + self.lanes.nbytes
+        shared = sum(pieces.nbytes for pieces in self.pieces.values())
+        return self.held_bytes + self.lanes.nbytes + shared
 
     @property
     def crowded(self) -> bool:
@@ -90,13 +94,20 @@ class Relay:
             if not isinstance(segment, OSError):  # as when the engine ends, which says why
                 logger.error("No more rows come from the worker", exc_info=segment)
             return
-        self.shipped.inc(size := size_of(segment))
+        self.shipped.inc(size_of(segment))
+        pieces, key = self.pieces[rank], segment.shared
+        if key and not segment.sequence:
+            return pieces.drop(key)
+        if key and segment.rows is not None:
+            pieces.keep(key, segment.rows)
         sequence = self.sequences.get(segment.sequence)
         if sequence is None or sequence.decided:
             return
-        if segment.rows is None or self.nbytes + size > self.max_bytes:
+        claim = pieces.claim(key) if key else None  # which counts from here on
+        rows, size = (claim.piece.rows, 0) if claim else (segment.rows, size_of(segment))
+        if rows is None or self.nbytes + size > self.max_bytes:
             return sequence.fail("overloaded")
-        sequence.backlog.add(rank, segment.start, segment.rows)
+        sequence.backlog.add(rank, segment.start, rows, claim)
         self.held_bytes += size
         self._forward(sequence)
 

@@ -35,6 +35,7 @@ from serving.keys import Keys
 from serving.limits import Limits
 from serving.live_policy import LivePolicy
 from serving.monitor import monitor_routes
+from serving.pieces import KEPT_SHARE
 from serving.profiles import check_rules, unless_mismatched
 from serving.recorder import Recorder
 from serving.relay import Relay
@@ -81,6 +82,7 @@ class Replica:
                 heads=config.heads,
                 interval=settings.interval,
                 ring_bytes=settings.queue_bytes,
+                kept_bytes=int(settings.queue_bytes * KEPT_SHARE),
                 shadow_bytes=shadow_budget(settings),
                 folder=Path(folder),
                 biased_layers=config.full_layers if settings.allow_attention_bias else (),

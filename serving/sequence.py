@@ -85,20 +85,22 @@ class Sequence:
         while True:
             start, end = self.backlog.cut, self._window_end(self.backlog.cut)
             stop, step = min(end, self.backlog.reach(row_bytes)), end - self.prompt_length + 1
-            # A prompt need not wait for step 1, except for the piece that ends it.
+            # A prompt need not wait for step 1, except for the segment that ends it.
             if stop <= start or (end > self._ended and stop >= self.prompt_length):
                 return
             marks = self.untrusted if start < self.prompt_length else None
+            rows = self.backlog.take(stop, row_bytes)
             yield Segment(
                 sequence=self.subject.sequence,
                 start=start,
-                rows=self.backlog.take(stop, row_bytes),
+                rows=rows,
                 token_ids=np.array(self.tokens[start:stop], np.int32),
                 step=step,
                 length=end,
                 traceparent=self.subject.traceparent if step > self.found else None,
                 untrusted=None if marks is None else marks[start:stop],
                 ask=self.attention.ask(stop, self.biases) if self.attention else None,
+                shared=rows.claims[0].piece.key if rows.claims else None,
             )
 
     def rewind(self) -> int:

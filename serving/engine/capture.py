@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from uuid import uuid4
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 # Not in vLLM's `additional_config`, which is part of the key of its compilation cache.
 CAPTURE_VARIABLE = "_HEADWATCH_CAPTURE"
@@ -14,10 +15,12 @@ class Capture(BaseModel, frozen=True):
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     interval: int
-    ring_bytes: int
-    shadow_bytes: int | None = None  # no limit. Both sizes are for all ranks together
+    ring_bytes: int  # this and the next two are for all ranks together
+    kept_bytes: int = 0  # of shared pieces, in the relay
+    shadow_bytes: int | None = None  # no limit
     folder: Path  # private to the replica
     biased_layers: tuple[int, ...] = ()
+    salt: str = Field(default_factory=lambda: uuid4().hex)  # of the pieces' keys
 
     @property
     def address(self) -> str:

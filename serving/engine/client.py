@@ -18,7 +18,7 @@ from pipelines.entries import Entry
 from pipelines.report import Subject
 from serving.attention_log import AttentionLog, Tags
 from serving.engine.hold import Hold
-from serving.engine.tracker import BIASES, TAG
+from serving.engine.tracker import BIASES, REPLAY, TAG
 from serving.relay import Relay
 from serving.request import CURRENT, WatchedRequest
 from serving.sequence import Sequence
@@ -143,7 +143,7 @@ class WatchedEngine:
     async def _replay(self, sequence: Sequence, prompt: Any, lora: Any, length: int) -> None:
         """As a prompt under the same tag: the prefix cache still has most rows in the shadow."""
         name = sequence.subject.sequence
-        extra = {TAG: name, BIASES: sequence.biases and (None, [*sequence.biases])}
+        extra = {TAG: name, REPLAY: True, BIASES: sequence.biases and (None, [*sequence.biases])}
         params = SamplingParams(max_tokens=1, detokenize=False, extra_args=extra)
         again = prompt | {"prompt_token_ids": sequence.tokens[:length], "arrival_time": time.time()}
         async for _ in self.engine.generate(again, params, name, lora_request=lora):

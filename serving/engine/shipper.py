@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from collections import OrderedDict
 from queue import SimpleQueue
 
 import numpy as np
@@ -13,16 +14,23 @@ from serving.engine.memory import lazy_bytes
 from serving.engine.shadow import Shadow
 
 SEGMENT_BYTES = 32 * 2**20
+PIECE_ROWS = 256  # rounded up to whole blocks
 
 
 class Shipper:
     """Copies rows into a ring, and a thread sends them from there."""
 
-    def __init__(self, layout: Layout, shadow: Shadow, ring_bytes: int, address: str) -> None:
+    def __init__(
+        self, layout: Layout, shadow: Shadow, ring_bytes: int, address: str, kept_bytes: int = 0
+    ) -> None:
+        """The relay keeps up to `kept_bytes` of pieces, as `serving.pieces` describes."""
         self.shadow = shadow
         self.schema = layout.to_schema()
         self.segment_rows = max(1, SEGMENT_BYTES // layout.row_bytes)
         self.ring = lazy_bytes(max(1, ring_bytes // layout.row_bytes), layout.row_bytes)
+        self.piece_rows = -(-PIECE_ROWS // shadow.block_size) * shadow.block_size
+        self.max_kept = min(kept_bytes // layout.row_bytes, len(self.ring)) // self.piece_rows
+        self.kept: OrderedDict[str, None] = OrderedDict()  # keys, the least recently used first
         # Rows ever put and ever sent. Each counter has one thread that writes to it.
         self.put = self.sent = 0
         self.cursor = 0
@@ -44,6 +52,23 @@ class Shipper:
             self.batch.append(Segment(sequence, start + done, rows))
             done += count
         return done
+
+    def ship_piece(self, sequence: str, start: int, blocks: np.ndarray) -> bool:
+        """Ship the piece in `blocks`, [n, layers], or only its key. Returns whether it had room."""
+        key, rows = self.shadow.name(blocks), None
+        if key not in self.kept:
+            room, tail = self._room(), len(self.ring) - self.cursor
+            skipped = tail if tail < self.piece_rows else 0  # a piece does not wrap around
+            if skipped + self.piece_rows > room:
+                return False
+            self._advance(skipped)
+            rows = self._gather(self.shadow.slots(blocks))
+            if len(self.kept) == self.max_kept:
+                self.batch.append(Segment("", 0, None, shared=self.kept.popitem(last=False)[0]))
+        self.kept[key] = None
+        self.kept.move_to_end(key)
+        self.batch.append(Segment(sequence, start, rows, shared=key))
+        return True
 
     def _room(self) -> int:
         used = self.put - self.sent

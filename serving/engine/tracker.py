@@ -1,7 +1,8 @@
 """Follows the scheduler, and ships each tagged sequence's rows once, a window at a time.
 
 Rows wait in the shadow until their window ends or their blocks are about to be reused, so most
-decode steps ship nothing.
+decode steps ship nothing. What a prompt found in the prefix cache goes in pieces, which other
+prompts can share.
 """
 
 from dataclasses import dataclass, field
@@ -14,12 +15,14 @@ from serving.engine.shipper import Shipper
 
 TAG = "headwatch"  # in `extra_args`: the sequence's id
 BIASES = "headwatch_biases"  # there too: the id for later biases, and a list of `Bias`
+REPLAY = "headwatch_replay"  # there too: it shares no pieces, as `Replays` paces it by its bytes
 
 
 @dataclass
 class Tracked:
     sequence: str
     prompt_length: int
+    shared: int  # so many of its first rows go in pieces
     blocks: list[list[int]] = field(default_factory=list)  # in each of vLLM's cache groups
     computed: int = 0  # rows in those blocks
     most_computed: int = 0  # before a preemption
@@ -28,10 +31,9 @@ class Tracked:
 
 
 class Tracker:
-    def __init__(self, shipper: Shipper, block_size: int, groups: list[int], interval: int) -> None:
+    def __init__(self, shipper: Shipper, groups: list[int], interval: int) -> None:
         """`groups` has the cache group of each watched layer."""
         self.shipper = shipper
-        self.block_size = block_size
         self.groups = groups
         self.interval = interval
         self.tracked: dict[str, Tracked] = {}
@@ -67,10 +69,13 @@ class Tracker:
 
     def _track(self, new: Any) -> Tracked | None:
         """None for an untagged request, such as those of vLLM's warm-up."""
-        sequence = (new.sampling_params.extra_args or {}).get(TAG)
-        if not sequence:
+        extra = new.sampling_params.extra_args or {}
+        if not (sequence := extra.get(TAG)):
             return None
-        self.tracked[new.req_id] = Tracked(sequence, new.prompt_len)
+        # With more than the relay keeps, a prompt would push out its own first pieces.
+        pieces = min(new.num_computed_tokens // self.shipper.piece_rows, self.shipper.max_kept)
+        shared = 0 if extra.get(REPLAY) else pieces * self.shipper.piece_rows
+        self.tracked[new.req_id] = Tracked(sequence, new.prompt_len, shared)
         return self.tracked[new.req_id]
 
     def _advance(self, tracked: Tracked, computed: int) -> None:
@@ -81,13 +86,27 @@ class Tracker:
     def _ship(self, tracked: Tracked) -> None:
         if tracked.computed <= tracked.shipped:
             return
-        size = self.block_size
-        first, last = tracked.shipped // size, -(-tracked.computed // size)
-        blocks = np.array([tracked.blocks[group][first:last] for group in self.groups]).T
-        positions = np.arange(tracked.shipped, tracked.computed)
-        slots = blocks[positions // size - first] * size + positions[:, None] % size
-        tracked.shipped += self.shipper.ship(tracked.sequence, tracked.shipped, slots)
+        self._ship_pieces(tracked)
+        if tracked.shared <= (start := tracked.shipped) < tracked.computed:
+            shadow = self.shipper.shadow
+            slots = shadow.slots(self._blocks(tracked, start, tracked.computed))
+            slots = slots[start % shadow.block_size :][: tracked.computed - start]
+            tracked.shipped += self.shipper.ship(tracked.sequence, start, slots)
         if tracked.shipped < max(tracked.computed, tracked.prompt_length):
             tracked.due = tracked.shipped + 1  # the rest of a prompt, or what found no room
         else:
             tracked.due = window_end(tracked.shipped, tracked.prompt_length, self.interval)
+
+    def _ship_pieces(self, tracked: Tracked) -> None:
+        rows = self.shipper.piece_rows
+        while (stop := tracked.shipped + rows) <= min(tracked.shared, tracked.computed):
+            blocks = self._blocks(tracked, tracked.shipped, stop)
+            if not self.shipper.ship_piece(tracked.sequence, tracked.shipped, blocks):
+                return
+            tracked.shipped = stop
+
+    def _blocks(self, tracked: Tracked, start: int, stop: int) -> np.ndarray:
+        """Those that hold these positions, as [n, layers]."""
+        size = self.shipper.shadow.block_size
+        first, last = start // size, -(-stop // size)
+        return np.array([tracked.blocks[group][first:last] for group in self.groups]).T

@@ -103,10 +103,11 @@ class CapturingWorker(Worker):
         for i, tap in enumerate(self.taps):
             tap.target = Target(staging.rows[:, :, i], staging.slots[:, :, i], staging.half)
         self.staging = staging
-        self.shadow = Shadow(self.layout, kv_cache_config.num_blocks, block_size)
-        ring_bytes = self._own_share(self.capture.ring_bytes)
-        shipper = Shipper(self.layout, self.shadow, ring_bytes, self.capture.address)
-        self.tracker = Tracker(shipper, block_size, tables, self.capture.interval)
+        capture = self.capture
+        self.shadow = Shadow(self.layout, kv_cache_config.num_blocks, block_size, capture.salt)
+        ring_bytes, kept_bytes = map(self._own_share, (capture.ring_bytes, capture.kept_bytes))
+        shipper = Shipper(self.layout, self.shadow, ring_bytes, capture.address, kept_bytes)
+        self.tracker = Tracker(shipper, tables, capture.interval)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

@@ -36,6 +36,7 @@ def example(dtype, length=9):
         Segment("a", 0, as_buffer(rows[:2]), np.array([5, 2**31 - 1], np.int32), 1, 2, "00-a-b-01"),
         Segment("b", 2**33, as_buffer(rows[2:])),
         Segment("c", 4, None),
+        Segment("d", 0, None, shared="key"),
         Segment("a", 2, as_buffer(rows[:1]), np.array([7]), 2, 3),
     ]
 

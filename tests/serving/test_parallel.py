@@ -64,6 +64,26 @@ def test_two_ranks_give_the_reports_of_one(server, oracle):
     assert_rows_match(oracle, next(read_recording(server.log.parent / "recording")), HEADS)
 
 
+def test_a_cached_prefix_travels_once(server, oracle):
+    prefix, shipped = np.random.default_rng(0).integers(10, 500, 780).tolist(), []
+    recorded = server.metric("headwatch_recorded_sequences_total", outcome="written")
+    for i, choices in enumerate([1, 1, 1, 3]):
+        before, prompt = server.metric("headwatch_shipped_bytes_total"), [*prefix, 10 + i]
+        answer = server.complete(prompt, 10, n=choices, temperature=1, seed=i, ignore_eos=True)
+        shipped.append(server.metric("headwatch_shipped_bytes_total") - before)
+        for choice in answer["choices"]:
+            options = {"interval": 8, "layers": LAYERS, "heads": HEADS}
+            assert_report_matches(oracle, choice["monitor"], prompt, choice["token_ids"], **options)
+    # The first computes the prefix, and the second sends it in pieces.
+    assert max(shipped[2:]) < shipped[0] / 10
+    server.wait_until_idle()
+    name = "headwatch_recorded_sequences_total"
+    wait_until(lambda: server.metric(name, outcome="written") >= recorded + 6)
+    *_, last = read_recording(server.log.parent / "recording")
+    assert last.token_ids[: len(prompt)] == prompt
+    assert_rows_match(oracle, last, HEADS)
+
+
 @pytest.mark.parametrize(
     ("fields", "expected", "k"),
     [

@@ -28,7 +28,7 @@ class Engine:
         self.shadow = Shadow(LAYOUT, 8, BLOCK)
         ring_bytes = RING_ROWS * LAYOUT.row_bytes
         self.shipper = Shipper(LAYOUT, self.shadow, ring_bytes, listener.getsockname())
-        self.tracker = Tracker(self.shipper, BLOCK, [0], INTERVAL)
+        self.tracker = Tracker(self.shipper, [0], INTERVAL)
         self.stream = pa.ipc.open_stream(Wire(listener.accept()[0]))
         # Until `drain`, the relay is as good as stalled.
         self.flowing, writer = threading.Event(), self.shipper.writer

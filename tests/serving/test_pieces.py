@@ -1,0 +1,180 @@
+"""Shared prefixes from the tracker to a lane's queue, over a real socket."""
+
+import asyncio
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from pipelines.policy import Policy
+from serving import lanes
+from serving.backlog import Backlog
+from serving.engine import shipper
+from serving.engine.shadow import Shadow
+from serving.engine.tracker import REPLAY, TAG, Tracker
+from serving.pieces import Claim, Piece
+from serving.relay import Relay
+from serving.sequence import Sequence
+from tests.pipelines.rig import new_report
+from tests.serving.test_relay import alone  # noqa: F401
+from tests.serving.test_tracker import LAYOUT
+
+BLOCK, PIECE, KEPT, LAST = 2, 4, 2, 15
+ROW = LAYOUT.row_bytes
+
+
+class Rig:
+    """A slot's row starts as its number. No analyzer takes anything from the lane."""
+
+    async def start(self, folder, queue_rows=1000, ring_rows=1000):
+        self.relay = Relay(Mock(), Mock(), queue_rows * ROW)
+        self.relay.outbox = Mock()
+        self.lane = self.relay.lanes.lanes["only"] = lanes.Lane(self.relay.lanes, "only")
+        self.lane.task.cancel()
+        connected = self.relay.listen(address := str(folder / "s"), 1)
+        self.shadow = Shadow(LAYOUT, LAST + 1, BLOCK)
+        for slot in range((LAST + 1) * BLOCK):
+            self.write(slot, slot)
+        sizes = ring_rows * ROW, address, KEPT * PIECE * ROW
+        self.tracker = Tracker(shipper.Shipper(LAYOUT, self.shadow, *sizes), [0], 4)
+        await connected
+        return self
+
+    def write(self, slot, value):
+        self.shadow.write(np.array([[slot]]), np.full((1, 4), value, np.float32).view(np.uint8))
+
+    async def request(self, *blocks, **extra):
+        """A prompt that finds `blocks` cached, and has one more token. Returns the rows shipped."""
+        self.name, length = f"s{len(self.relay.sequences)}", len(blocks) * BLOCK + 1
+        subject = replace(new_report().subject, sequence=self.name)
+        sequence = self.relay.sequences[self.name] = Sequence(subject, Policy(), range(length), 4)
+        self.relay.take_tokens(sequence, [0], finished=False)
+        new = SimpleNamespace(req_id=self.name, prompt_len=length, block_ids=[[*blocks, LAST]])
+        new.num_computed_tokens = length - 1
+        new.sampling_params = SimpleNamespace(extra_args={TAG: self.name, **extra})
+        step = SimpleNamespace(scheduled_new_reqs=[new], num_scheduled_tokens={self.name: 1})
+        step.scheduled_cached_reqs = SimpleNamespace(
+            req_ids=[], num_computed_tokens=[], new_block_ids=[]
+        )
+        before = self.relay.shipped._value.get()
+        self.tracker.after_forward(step)
+        async with asyncio.timeout(30):
+            ring = self.tracker.shipper
+            while ring.sent < ring.put or not (sequence.backlog.cut == length or sequence.reason):
+                await asyncio.sleep(0.001)
+        return (self.relay.shipped._value.get() - before) / ROW
+
+    def values(self):
+        """Of the latest request's cached rows, as they wait for the analyzer."""
+        parts = [segment.rows[0] for segment in self.lane.queue if segment.sequence == self.name]
+        return [value for part in parts for value in LAYOUT.tensor(part)[:, 0, 0, 0].tolist()][:-1]
+
+    def release(self):
+        for name in self.relay.sequences:
+            self.relay.lanes.release(name)
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(shipper, "PIECE_ROWS", PIECE - 1)
+
+    def run(test, **sizes):
+        async def main():
+            await test(await Rig().start(tmp_path_factory.mktemp("p"), **sizes))
+
+        asyncio.run(main())
+
+    return run
+
+
+def test_a_piece_is_sent_and_counted_once(run):
+    async def test(rig):
+        assert [await rig.request(3, 1, 0, 2) for _ in range(5)] == [9, 1, 1, 1, 1]
+        assert rig.values() == [6, 7, 2, 3, 0, 1, 4, 5]
+        assert rig.relay.nbytes == (8 + 5) * ROW
+        assert not any(sequence.reason for sequence in rig.relay.sequences.values())
+        rig.release()
+        assert rig.relay.nbytes == 0
+
+    run(test, queue_rows=13)
+
+
+def test_the_least_recently_used_piece_goes(run):
+    async def test(rig):
+        a, b, c = (0, 1), (2, 3), (4, 5)
+        assert [await rig.request(*piece) for piece in (a, b, a, c, a, b)] == [5, 5, 1, 5, 1, 5]
+        assert rig.values() == [4, 5, 6, 7]
+        assert len(rig.relay.pieces[0].kept) == KEPT
+        assert rig.relay.nbytes == (3 * PIECE + 6) * ROW, "what has gone may still be waiting"
+
+    run(test)
+
+
+def test_pieces_that_wait_fill_the_queue(run):
+    async def test(rig):
+        for first in (0, 2, 4):
+            await rig.request(first, first + 1)
+        assert [s.reason for s in rig.relay.sequences.values()] == [None, None, "overloaded"]
+        assert rig.relay.nbytes == 10 * ROW
+        rig.release()
+        await rig.request(4, 5)
+        assert rig.values() == [8, 9, 10, 11]
+
+    run(test, queue_rows=12)
+
+
+def test_rewritten_blocks_get_another_key(run):
+    async def test(rig):
+        await rig.request(0, 1)
+        rig.write(3, -1)
+        assert await rig.request(0, 1) == 5
+        assert rig.values() == [0, 1, 2, -1]
+        rig.shadow.copy_blocks([(5, 0)])
+        assert await rig.request(0, 1) == 5
+        assert rig.values() == [10, 11, 2, -1]
+        assert len({segment.shared for segment in rig.lane.queue} - {None}) == 3
+
+    run(test)
+
+
+def test_engines_share_no_key():
+    assert len({Shadow(LAYOUT, 2, BLOCK, salt).name(np.array([[0]])) for salt in "ab"}) == 2
+
+
+def test_a_prefix_longer_than_what_is_kept_shares_its_start(run):
+    async def test(rig):
+        assert [await rig.request(*range(7)) for _ in range(2)] == [15, 7]
+        assert rig.values() == list(range(14))
+        assert await rig.request(*range(7), **{REPLAY: True}) == 15
+
+    run(test)
+
+
+def test_a_piece_waits_for_room_and_does_not_wrap(run):
+    async def test(rig):
+        ring, blocks = rig.tracker.shipper, np.array([[2], [3]])
+        assert ring.ship("a", 0, np.arange(8)[:, None]) == 8
+        ring.sent = 3
+        assert not ring.ship_piece("b", 0, blocks)
+        ring.sent = 4
+        assert ring.ship_piece("b", 0, blocks)
+        assert LAYOUT.tensor(ring.batch[-1].rows)[:, 0, 0, 0].tolist() == [4, 5, 6, 7]
+        assert ring.ship("a", 8, np.arange(8)[:, None]) == 0
+
+    run(test, ring_rows=10)
+
+
+@pytest.mark.parametrize(
+    ("keys", "stop", "shared"),
+    [("aa", 4, True), ("aa", 3, False), ("a ", 4, False), ("ab", 4, False)],
+)
+def test_rows_are_shared_only_as_the_same_whole_piece_of_every_rank(keys, stop, shared):
+    backlog, rows = Backlog(), pa.py_buffer(b"0123")
+    for rank, key in enumerate(keys):
+        backlog.add(rank, 0, rows, Claim(Piece(key, rows)) if key.strip() else None)
+    parts = backlog.take(stop, (1, 1))
+    assert (parts, bool(parts.claims)) == ([rows[:stop]] * 2, shared)
+    assert backlog.nbytes == 2 * (4 - stop)
