@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -15,6 +15,12 @@ KEY_CHUNK = 4096  # keys handled at once, which bounds the scratch memory of a l
 def to_device(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`torch.tensor(values, device=...)` without its wait for the GPU."""
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+@lru_cache(256)
+def constant(values: tuple, device: torch.device) -> Tensor:
+    """Copied to the device once. Do not write to it."""
+    return torch.tensor(values).to(device)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,11 @@ class Heads:
     def key_index(self) -> list[int]:
         """For each query head, the place of its key head in `key_heads`."""
         return [self.key_heads.index(key_head) for key_head in self.key_head_of]
+
+    @property
+    def shallowest(self) -> int:
+        """Its place in `layers`."""
+        return self.layers.index(min(self.layers))
 
     @property
     def row_shape(self) -> tuple[int, int, int]:

@@ -42,9 +42,10 @@ def observe(weights: Weights, history: History, rows: Tensor) -> None:
     if history.step == 1 and len(places) and len(history.token_ids) == history.length:
         for part in np.array_split(places, -(-len(places) * rows[0].numel() // CHUNK)):
             features = _features(history.heads, rows, part, start)
-            both = features @ weights["weight"].mT + weights["bias"][:, None]
+            both = F.linear(features, weights["weight"].flatten(0, 1), weights["bias"].flatten())
+            as_document, as_own = both.chunk(2, 1)
             own = to_device(history.untrusted[start + part, None] == OWN, rows.device)
-            history.extend(TASK, torch.where(own, both[1], both[0]))
+            history.extend(TASK, torch.where(own, as_own, as_document))
 
 
 def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:

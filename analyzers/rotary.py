@@ -7,6 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from analyzers.kernels.unrotate import undo_triton
+
 MAX_MISFIT = 1e-3  # share of the keys' energy; rounding to bfloat16 leaves about 1e-5
 
 
@@ -19,12 +21,18 @@ class Rotary:
 
     def undo(self, rows: Tensor, positions: Tensor) -> Tensor:
         """[n, layers, heads, dim] at `positions` as they would be at position 0, in float32."""
-        angles = positions[:, None, None, None] * _frequencies(self, rows.device)[:, None]
+        if rows.is_cuda:
+            return undo_triton(rows, positions, self.turns(rows.device), self.interleaved)
+        angles = positions[:, None, None, None] * self.turns(rows.device)[:, None] * math.tau
         cos, sin = angles.cos().float(), angles.sin().float()
         rows = rows.to(torch.float32, copy=True)
         x, y = _pairs(rows, angles.shape[-1], self.interleaved)
         x[:], y[:] = x * cos + y * sin, y * cos - x * sin
         return rows
+
+    def turns(self, device: torch.device) -> Tensor:
+        """The frequencies in whole turns, as float64 [layers, pairs]."""
+        return _turns(self, device)
 
 
 def measure_rotary(keys: Tensor, positions: list[int]) -> Rotary | None:
@@ -61,5 +69,5 @@ def _pairs(rows: Tensor, count: int, interleaved: bool) -> tuple[Tensor, Tensor]
 
 
 @lru_cache(16)
-def _frequencies(rotary: Rotary, device: torch.device) -> Tensor:
-    return torch.tensor(rotary.frequencies, dtype=torch.float64).to(device)
+def _turns(rotary: Rotary, device: torch.device) -> Tensor:
+    return (torch.tensor(rotary.frequencies, dtype=torch.float64) / math.tau).to(device)

@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from analyzers.decompose import gram_factor, singular_values, values_from_grams
+from analyzers.decompose import singular_values
 from analyzers.heads import to_device
+from analyzers.kernels.congruence import congruent
+from analyzers.kernels.eigenvalues import top_eigenvalues
 from analyzers.signal import Signal
 from analyzers.windows import History, Windows
 
@@ -14,6 +16,7 @@ SIGNALS = (
     Signal("svd.ratio", "maximum", (1.5, 2, 3, 5, 10, 20, 30, 50, 100, 300, 1000, 10000)),
     Signal("svd.trend", "steepest", (-2, -1, -0.5, -0.2, 0, 0.2, 0.5, 1, 2)),
 )
+SOLVE_BYTES = 170 * 2**20  # of Gram matrices at once; the scratch memory is three times that
 RATIO_MIN_LENGTH = 8
 RATIO_FLOOR = 1e-4  # σ₂ counts as at least this share of σ₁
 TREND_MIN_WINDOWS = 3
@@ -45,13 +48,13 @@ def trend_name(slope: float) -> str | None:
 def _values(windows: Windows, rank: int) -> Tensor:
     """[batch, layers, heads, rank] in float64."""
     heads, histories = windows.heads, windows.histories
-    key_index = to_device(heads.key_index, windows.device)
-    if histories[0].method != "gram":
+    grams = [history.kept.grams for history in histories if history.kept.grams is not None]
+    if not grams:
+        key_index = to_device(heads.key_index, windows.device)
         return torch.stack([_iterate(history, key_index, rank) for history in histories])
-    parts = zip(*(heads.split(history.tensors["grams"], 1) for history in histories), strict=True)
-    query_grams, key_grams = map(torch.stack, parts)
-    found = min(rank, heads.dim)
-    values = values_from_grams(query_grams, gram_factor(key_grams)[:, :, key_index], found)
+    found, count = min(rank, heads.dim), max(1, SOLVE_BYTES // grams[0].nbytes)
+    parts = (congruent(heads, grams[i : i + count]) for i in range(0, len(grams), count))
+    values = torch.cat([top_eigenvalues(part, found) for part in parts]).sqrt()
     exists = torch.arange(rank, device=windows.device) < windows.lengths[:, None, None, None]
     return F.pad(values, (0, rank - found)) * exists
 

@@ -7,6 +7,7 @@ the prompt, a soft word overlap; the other reads the output keys themselves.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from analyzers.detector import Example, Weights
 from analyzers.heads import Heads, to_device
+from analyzers.kernels.unrotate import nearest_triton
+from analyzers.rotary import Rotary
 from analyzers.signal import Signal
 from analyzers.windows import History, Windows
 
@@ -33,8 +36,7 @@ def fit(examples: Sequence[Example]) -> Weights:
     for example, each in zip(examples, keys, strict=True):
         for step, length in example.window_ends():
             if step > 1:
-                batch = each.movedim(0, -2)[None]
-                features.append(_features(heads, centre, batch, [example.prompt_length], [length]))
+                features.append(_features(heads, centre, [each[:length]], [example.prompt_length]))
                 labels.append(float(example.label))
     weights = {"centre": centre}
     for name, penalty in PENALTIES.items():
@@ -49,44 +51,59 @@ def observe(weights: Weights, history: History, rows: Tensor) -> None:
 
 def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
     prompts = [history.prompt_length for history in windows.histories]
-    lengths = [history.length for history in windows.histories]
-    if prompts == lengths:
+    keys = [history.tensors["keys"] for history in windows.histories]
+    if prompts == [*map(len, keys)]:
         return {}
-    features = _features(windows.heads, weights["centre"], windows.keys, prompts, lengths)
+    features = _features(windows.heads, weights["centre"], keys, prompts)
     logits = [x @ weights[name] + weights[f"{name}.bias"] for name, x in features.items()]
     return {SIGNAL.name: torch.stack(logits).mean(0).sigmoid()}
 
 
 def _features(
-    heads: Heads, centre: Tensor, keys: Tensor, prompts: list[int], lengths: list[int]
+    heads: Heads, centre: Tensor, keys: list[Tensor], prompts: list[int]
 ) -> dict[str, Tensor]:
     """Means over each sequence's recent output, [batch, n]; NaN where there is no output yet.
 
-    `keys` is [batch, layers, key heads, length, dim].
+    Each of `keys` is [length, layers, key heads, dim].
     """
-    device, batch = keys.device, len(keys)
-    starts, ends = to_device([prompts, lengths], device)[:, :, None]
-    places = ends - 1 - torch.arange(RECENT, device=device)
-    shares = (places >= starts) / (ends - starts).clamp(max=RECENT)
-    places = places.clamp(min=0)
-    recent = keys[torch.arange(batch, device=device)[:, None], :, :, places]
-    recent = _unrotated(heads, recent.flatten(0, 1), places.flatten()) - centre
-    recent = recent.unflatten(0, (batch, RECENT)).movedim(1, -2)
-    directions = F.normalize(recent, dim=-1)
-    nearest = torch.full(recent.shape[:-1], -1.0, device=device)
-    for start in range(0, max(prompts), CHUNK):
-        end = min(start + CHUNK, max(prompts))
-        positions = torch.arange(start, end, device=device)
-        # Sequences share their positions, so they are turned back together, as further heads.
-        part = keys[..., start:end, :].permute(3, 1, 0, 2, 4).flatten(2, 3)
-        part = _unrotated(heads, part, positions).unflatten(2, (batch, -1)) - centre[:, None]
-        cosines = directions @ F.normalize(part, dim=-1).permute(2, 1, 3, 4, 0)
-        cosines.masked_fill_((positions >= starts)[:, None, None, None], -1)
-        nearest = nearest.maximum(cosines.amax(-1))
+    device, tails = centre.device, [each[-RECENT:] for each in keys]
+    numbers = [prompts, [*map(len, keys)], [*accumulate(map(len, tails))]]
+    starts, ends, tail_ends = to_device(numbers, device)[:, :, None]
+    back = 1 + torch.arange(RECENT, device=device)
+    shares = (ends - back >= starts) / (ends - starts).clamp(max=RECENT)
+    back = back.minimum(ends)
+    recent = torch.cat(tails).index_select(0, (tail_ends - back).flatten())
+    recent = _unrotated(heads, recent, (ends - back).flatten()) - centre
+    recent = recent.unflatten(0, (len(keys), RECENT)).movedim(1, -2)
+    search = nearest_fused if centre.is_cuda else nearest_torch
+    nearest = search(heads, keys, prompts, F.normalize(recent, dim=-1), centre)
     return {
-        "nearness": torch.einsum("blhn,bn->blh", nearest, shares).flatten(1),
-        "keys": torch.einsum("blhnd,bn->blhd", recent, shares).flatten(1),
+        "nearness": (nearest * shares[:, None, None]).sum(-1).flatten(1),
+        "keys": (recent * shares[:, None, None, :, None]).sum(-2).flatten(1),
     }
+
+
+def nearest_torch(
+    heads: Heads, keys: list[Tensor], counts: list[int], directions: Tensor, centre: Tensor
+) -> Tensor:
+    """The largest cosine of each direction with the first so many of its sequence's keys.
+
+    `directions` is [batch, layers, key heads, n, dim].
+    """
+    nearest = directions.new_full(directions.shape[:-1], -1)
+    for own, count, towards, best in zip(keys, counts, directions, nearest, strict=True):
+        for positions in torch.arange(count).split(CHUNK):
+            part = F.normalize(_unrotated(heads, own[positions], positions) - centre, dim=-1)
+            best.clamp_(min=(towards @ part.permute(1, 2, 3, 0)).amax(-1))
+    return nearest
+
+
+def nearest_fused(
+    heads: Heads, keys: list[Tensor], counts: list[int], directions: Tensor, centre: Tensor
+) -> Tensor:
+    rotary = heads.rotary or Rotary(((0.0,) * (heads.dim // 2),) * len(heads.layers), False)
+    turns = rotary.turns(centre.device)
+    return nearest_triton(keys, counts, directions, centre, turns, rotary.interleaved)
 
 
 def _unrotated(heads: Heads, keys: Tensor, positions: Tensor) -> Tensor:

@@ -8,20 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from analyzers.decompose import add_gram
 from analyzers.heads import Heads, to_device
+from analyzers.kernels.absorb import SAMPLED_QUERIES, Kept, absorb, sample_positions
+from analyzers.kernels.sampled import MIN_COLLISIONS, SEED, TABLES, Seen, see_triton
+from analyzers.kernels.simhash import collisions, hyperplanes, simhash
 
-SAMPLED_QUERIES = 8
-
-
-def sample_positions(start: int, end: int) -> list[int]:
-    """Evenly spaced rows of the window [start, end), always with its last; all of a short one."""
-    count = min(SAMPLED_QUERIES, end - start)
-    return [start + (end - start) * (i + 1) // count - 1 for i in range(count)]
+KEY_ROOM = 128  # keys are kept in multiples of so many, so that most windows move none
 
 
 class History:
     """All that is kept of one sequence. Queries are dropped once the Gram matrices hold them."""
+
+    kept: Kept  # from the first rows on
 
     def __init__(self, heads: Heads, method: str) -> None:
         self.heads = heads
@@ -30,10 +28,10 @@ class History:
         self.token_ids = np.zeros(0, np.int32)  # one a row
         self.untrusted = np.zeros(0, np.uint8)  # likewise, the marks of `analyzers.syntax`
         self.step = 0  # of the current window
+        self.window = range(0)  # its rows
         self.positions: list[int] = []  # of its sampled queries
-        self.sampled: list[Tensor] = []  # those queries, in pieces of [n, layers, heads, dim]
-        # keys: [length, layers, key heads, dim]. For the gram method, grams: float64
-        # [layers, heads + key heads, dim, dim]; for the others, queries. Analyzers add their own.
+        # keys: [length, layers, key heads, dim]; and queries, unless the method is gram.
+        # Analyzers add their own.
         self.tensors: dict[str, Tensor] = {}
 
     @property
@@ -51,33 +49,47 @@ class History:
     ) -> None:
         """Take the next rows, [n, layers, heads + key heads, dim], of the window at `step`."""
         if step != self.step:
-            self.step, self.sampled = step, []
+            self.step, self.window = step, range(self.length, window_end)
             self.positions = sample_positions(self.length, window_end)
         if token_ids is not None:
             self.token_ids = np.append(self.token_ids, token_ids)
         marks = np.zeros(len(rows), np.uint8) if untrusted is None else untrusted
         self.untrusted = np.append(self.untrusted, marks)
-        queries, keys = self.heads.split(rows)
-        here = [p - self.length for p in self.positions if 0 <= p - self.length < len(rows)]
-        self.sampled.append(queries[to_device(here, rows.device, torch.int64)])
-        self.extend("keys", keys)
-        if self.method == "gram":
-            self.tensors["grams"] = add_gram(rows.movedim(0, -2), self.tensors.get("grams"))
-        else:
-            self.extend("queries", queries)
+        self._make_room(rows, _room(max(window_end, self.length + len(rows))))
+        absorb(self.kept, rows, self.length, self.window)
+        if self.method != "gram":
+            self.extend("queries", self.heads.split(rows)[0])
         self.length += len(rows)
+        self.tensors["keys"] = self.kept.keys[: self.length]
+
+    def _make_room(self, rows: Tensor, room: int) -> None:
+        (layers, count, dim), queries = self.heads.row_shape, len(self.heads.heads)
+        if not self.length:
+            triangles = layers, count, dim * (dim + 1) // 2
+            self.kept = Kept(
+                rows.new_empty((room, layers, count - queries, dim)),
+                rows.new_zeros((layers, count - queries, dim), dtype=torch.float64),
+                rows.new_zeros((SAMPLED_QUERIES, layers, queries, dim)),
+                rows.new_zeros(triangles, dtype=torch.float64) if self.method == "gram" else None,
+            )
+        elif room > len(self.kept.keys):
+            self.kept = self.kept._replace(keys=rows.new_empty((room, *self.kept.keys.shape[1:])))
+            self.kept.keys[: self.length] = self.tensors["keys"]
 
     def extend(self, name: str, rows: Tensor) -> None:
         self.tensors[name] = torch.cat([self.tensors.get(name, rows[:0]), rows])
 
     def nbytes(self, length: int, dtype: torch.dtype) -> int:
         """The memory that this history takes once it has `length` rows."""
-        layers, heads, dim = self.heads.row_shape
-        query_heads = len(self.heads.heads)
-        vectors = length * (heads - query_heads) + SAMPLED_QUERIES * query_heads
-        if self.method == "gram":
-            return layers * dim * (vectors * dtype.itemsize + heads * dim * 8)
-        return layers * dim * (vectors + length * query_heads) * dtype.itemsize
+        (layers, count, dim), queries = self.heads.row_shape, len(self.heads.heads)
+        vectors = _room(length) * (count - queries) + SAMPLED_QUERIES * queries
+        vectors += 0 if self.method == "gram" else length * queries
+        wide = count - queries + (count * (dim + 1) / 2 if self.method == "gram" else 0)
+        return int(layers * dim * (vectors * dtype.itemsize + wide * 8))
+
+
+def _room(length: int) -> int:
+    return length + -length % KEY_ROOM
 
 
 @dataclass
@@ -102,20 +114,21 @@ class Windows:
 
     @cached_property
     def keys(self) -> Tensor:
-        """[batch, layers, key heads, length, dim], zero past a sequence's end."""
-        return _pad([history.tensors["keys"] for history in self.histories])
+        """[batch, layers, key heads, length, dim], zero past a sequence's end. It is a copy."""
+        each = [history.tensors["keys"] for history in self.histories]
+        return pad_sequence(each, batch_first=True).movedim(1, -2).contiguous()
 
     @cached_property
     def queries(self) -> Tensor:
-        """The sampled queries, [batch, layers, heads, n, dim]."""
-        return _pad([torch.cat(history.sampled) for history in self.histories])
+        """The sampled queries, [batch, layers, heads, n, dim]. A short window has spare ones."""
+        return torch.stack([history.kept.sampled for history in self.histories]).movedim(1, -2)
 
     @cached_property
     def distances(self) -> Tensor:
         """How far back each key is from each sampled query, [batch, n, length]; later is < 0."""
-        n = self.queries.shape[3]
+        n = SAMPLED_QUERIES
         padded = [(history.positions + [0] * n)[:n] for history in self.histories]
-        keys = torch.arange(self.keys.shape[3], device=self.device)
+        keys = torch.arange(max(history.length for history in self.histories), device=self.device)
         return to_device(padded, self.device)[:, :, None] - keys
 
     @cached_property
@@ -123,9 +136,38 @@ class Windows:
         return self.heads.logits(self.queries, self.keys, self.distances)
 
     @cached_property
+    def centres(self) -> Tensor:
+        """The mean key, [batch, layers, key heads, dim]."""
+        sums = torch.stack([history.kept.key_sums for history in self.histories])
+        return (sums / self.lengths[:, None, None, None]).float()
+
+    @cached_property
+    def seen(self) -> Seen:
+        return self.see_triton() if self.device.type == "cuda" else self.see_torch()
+
+    def see_triton(self) -> Seen:
+        keys = [history.kept.keys for history in self.histories]
+        return see_triton(self.heads, self.queries, self.distances, keys, self.centres)
+
+    def see_torch(self) -> Seen:
+        planes = hyperplanes(TABLES, self.heads.dim, SEED, self.device)
+
+        def retrieve(queries: Tensor, keys: Tensor) -> Tensor:
+            # Keys bunch on one side of the queries, and would all hash alike if not centred.
+            centred = keys - self.centres[..., None, :]
+            codes = simhash(queries.float(), planes), simhash(centred, planes)
+            return collisions(*codes) >= MIN_COLLISIONS
+
+        visible = (self.distances >= 0)[:, None, None]
+        found = (self.heads.pair(retrieve, self.queries, self.keys) & visible).float()
+        mass = (self.heads.attention(self.logits) * found).sum(-1)
+        return Seen(found.sum(-1), mass, self.logits[:, self.heads.shallowest].mean(1))
+
+    @cached_property
     def _weights(self) -> Tensor:
-        counts = to_device([[len(history.positions)] for history in self.histories], self.device)
-        return (torch.arange(self.queries.shape[3], device=self.device) < counts) / counts
+        counts = [len(history.positions) for history in self.histories]
+        rows = [[1 / count] * count + [0.0] * (SAMPLED_QUERIES - count) for count in counts]
+        return to_device(rows, self.device)
 
     def mean_over_queries(self, values: Tensor) -> Tensor:
         """Average [batch, ..., n] over each window's own sampled queries."""
@@ -138,8 +180,3 @@ class Windows:
     def remember(self, name: str, values: Tensor) -> None:
         for history, value in zip(self.histories, values, strict=True):
             history.tensors[name] = value
-
-
-def _pad(rows: list[Tensor]) -> Tensor:
-    padded = pad_sequence(rows, batch_first=True) if len(rows) > 1 else rows[0][None]
-    return padded.movedim(1, -2).contiguous()

@@ -2,46 +2,24 @@
 
     python benchmarks/analyzer.py [--lengths 1000 10000 100000] [--json FILE]
 
-It runs on the GPU where there is one. Rows are seeded noise whose columns differ in scale, so that
-spectra fall as a real head's do. No profile fits them, so the fitted detectors do not run.
+It runs on the GPU where there is one. Rows are seeded noise, and every detector runs.
 """
 
 import argparse
 import statistics
-from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
-import pyarrow as pa
 import torch
 from results import add_json_flag, finish, seconds, spread
+from shape import DEVICE, HEADS, INTERVAL, PIECE, RANK, new_analysis, noise, window
 from tqdm import tqdm
 
 from analyzers import singular_values, spectra
-from analyzers.decompose import add_gram
-from analyzers.heads import Heads
+from analyzers.kernels.absorb import absorb
 from analyzers.windows import History, Windows
 from pipelines.analysis import Analysis
-from pipelines.snapshot import Layout, Segment, as_buffer, encode
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-HEADS = Heads((8, 16, 24, 31), (*range(32),), (*(h // 4 for h in range(32)),), 128, (0.088,) * 4)
-SCHEMA = Layout(model="", dtype="bfloat16", heads=HEADS).to_schema()
-INTERVAL, RANK, PIECE = 32, 4, 2048
 SPECTRA_LENGTHS = (1024, 4096, 100_000)
-
-
-def noise(count: int) -> torch.Tensor:
-    scales = torch.arange(1, HEADS.dim + 1, device=DEVICE) ** -0.5
-    return (torch.randn(count, *HEADS.row_shape, device=DEVICE) * scales).bfloat16()
-
-
-def window(names: list[str], start: int, end: int, step: int) -> Iterator[pa.Table]:
-    """Snapshots that bring each named sequence its rows from `start` to `end`."""
-    for first in range(start, end, PIECE):
-        count = min(PIECE, end - first)
-        rows, tokens = as_buffer(noise(count).cpu()), np.arange(count, dtype=np.int32)
-        yield encode(SCHEMA, [Segment(name, first, rows, tokens, step, end) for name in names])
 
 
 def analyze(analysis: Analysis, names: list[str], start: int, end: int, step: int) -> float:
@@ -56,7 +34,7 @@ def analyze(analysis: Analysis, names: list[str], start: int, end: int, step: in
 
 
 def rows_a_second(sequences: int, prompt: int = 512, windows: int = 8) -> float:
-    analysis, names = Analysis(RANK, "gram", DEVICE, 2**36), [*map(str, range(sequences))]
+    analysis, names = new_analysis(), [*map(str, range(sequences))]
     total = analyze(analysis, names, 0, prompt, 1)
     for n in range(windows):
         start = prompt + n * INTERVAL
@@ -65,11 +43,11 @@ def rows_a_second(sequences: int, prompt: int = 512, windows: int = 8) -> float:
 
 
 def one_sequence(length: int, repeats: int) -> dict:
-    analysis = Analysis(RANK, "gram", DEVICE, 2**36)
+    analysis = new_analysis()
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     analyze(analysis, ["a"], 0, length, 1)
-    kept = sum(t.untyped_storage().nbytes() for t in analysis.histories["a"].tensors.values())
+    kept = sum(tensor.nbytes for tensor in analysis.histories["a"].kept)
     starts = range(length, length + repeats * INTERVAL, INTERVAL)
     times = [analyze(analysis, ["a"], s, s + INTERVAL, s + INTERVAL - length) for s in starts]
     peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else None
@@ -95,7 +73,7 @@ def spectra_ms(repeats: int) -> dict[str, list[float]]:
 
 
 def _next_spectra(history: History, rows: torch.Tensor) -> None:
-    add_gram(rows.movedim(0, -2), history.tensors["grams"])
+    absorb(history.kept, rows, 0, range(len(rows)))
     spectra.measure(Windows(HEADS, RANK, [history]))
 
 

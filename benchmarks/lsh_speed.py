@@ -74,6 +74,25 @@ def cases(k: Tensor, v: Tensor, home: str | None) -> dict[str, tuple[Callable, i
     return found
 
 
+def graphed(step: Callable, q: Tensor) -> Callable:
+    """As an engine would run it, without Python's time between the launches."""
+    step(q)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step(q)
+    return lambda _: graph.replay()
+
+
+def milliseconds(work: Callable, on_the_gpu_alone: bool) -> float:
+    if not on_the_gpu_alone:
+        return 1000 * seconds(work)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -81,6 +100,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--split", action="store_true", help="keep LSH's keys on the CPU")
+    parser.add_argument("--graphs", action="store_true", help="replay each step as a CUDA graph")
     parser.add_argument("--repeats", type=int, default=15)
     add_json_flag(parser)
     args = parser.parse_args()
@@ -90,11 +110,14 @@ def main() -> None:
     for shape, length in tqdm([(shape, n) for shape in args.shapes for n in args.lengths]):
         heads, key_heads, dim = SHAPES[shape]
         found = cases(*noise(2, 1, key_heads, length, dim), "cpu" if args.split else None)
+        q = noise(1, heads, 1, dim)
+        steps = {name: graphed(f, q) if args.graphs else f for name, (f, _) in found.items()}
         times: dict[str, list[float]] = {name: [] for name in found}
         for _ in range(args.repeats + 1):
-            for name, (step, _) in found.items():
+            for name, step in steps.items():
+                q.normal_()
                 ballast.neg_()
-                times[name].append(1000 * seconds(partial(step, noise(1, heads, 1, dim))))
+                times[name].append(milliseconds(partial(step, q), args.graphs))
         fastest = min(statistics.median(times[name][1:]) for name in [*times][:EXACT])
         for name, (_, size) in found.items():
             speed = fastest / statistics.median(times[name][1:])

@@ -14,13 +14,15 @@ from analyzers.heads import Heads
 from analyzers.windows import History, Windows
 from pipelines.entries import Ask, Entry, search, write_entries
 from pipelines.finding import Finding
+from pipelines.loader import Loader
 from pipelines.profile import Profile
 from pipelines.report import Reason
 from pipelines.snapshot import Layout, Segment, decode
 
 BATCH_SHARE = 0.1  # of the memory for histories, analyzed at once; scratch is three times that
 BATCH_BYTES = 2**30  # and at most this
-MAX_MAGNITUDE = 1e17  # a float32 logit of larger numbers could overflow, and leave signals null
+ROWS_A_WINDOW = 32  # about what a window widens to float32 at any length
+SHARED_SHARE = 0.1  # beside that memory, for the rows of prefixes that prompts share
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Analysis:
             if profile
             else []
         )
+        self.loader = Loader(device, int(max_bytes * SHARED_SHARE))
         self.histories: dict[str, History] = {}
         self.sizes: dict[str, int] = {}
         self.nbytes = 0
@@ -75,7 +78,7 @@ class Analysis:
         outcome.profile = self.profile.hash if self.profile and self._detectors(layout) else None
         ended: list[str] = []
         searches: list[tuple[str, Ask, Top]] = []
-        for segment, rows in zip(segments, self._load(layout, segments), strict=True):
+        for segment, rows in zip(segments, self.loader.load(layout, segments), strict=True):
             sequence = segment.sequence
             if sequence in ended:  # its next window has begun
                 outcome.findings += self._measure(layout, ended)
@@ -102,27 +105,6 @@ class Analysis:
     def _wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-
-    def _load(self, layout: Layout, segments: list[Segment]) -> Iterator[torch.Tensor | Reason]:
-        """Each segment's rows on the device, or why they cannot be used."""
-        # One copy and one wait: on a GPU shared with the model, each wait costs both a turn.
-        counts = [
-            segment.rows.size // layout.row_bytes if segment.rows else 0 for segment in segments
-        ]
-        shape, pinned = (sum(counts), *layout.heads.row_shape), self.device.type == "cuda"
-        staged = torch.empty(shape, dtype=layout.torch_dtype, pin_memory=pinned)
-        for segment, place in zip(segments, staged.split(counts), strict=True):
-            if segment.rows:
-                place.copy_(layout.tensor(segment.rows))
-        rows = staged.to(self.device, non_blocking=True)
-        usable = (
-            torch.linalg.vector_norm(rows, torch.inf, (1, 2, 3)).float() < MAX_MAGNITUDE
-        ).cpu()
-        for part, usable_rows in zip(rows.split(counts), usable.split(counts), strict=True):
-            if not len(part):  # the worker had no room for them
-                yield "overloaded"
-            else:
-                yield part if usable_rows.all() else "non_finite"
 
     def _append(self, layout: Layout, segment: Segment, rows: torch.Tensor) -> Reason | None:
         if not (segment.step and segment.length):
@@ -169,7 +151,9 @@ class Analysis:
         while waiting:
             # A key is compared with several queries a head, whose logits outweigh small keys.
             logits = self.histories[waiting[0]].length * prod(heads.row_shape[:2]) * 32
-            room = min(BATCH_BYTES, int(self.max_bytes * BATCH_SHARE))
-            count = max(1, room // (self.sizes[waiting[0]] + logits))
+            size = self.sizes[waiting[0]] + logits
+            if self.device.type == "cuda":  # whose kernels copy no history, and store few logits
+                size = logits // 4 + ROWS_A_WINDOW * prod(heads.row_shape) * 4
+            count = max(1, min(BATCH_BYTES, int(self.max_bytes * BATCH_SHARE)) // size)
             yield waiting[:count]
             waiting = waiting[count:]

@@ -47,7 +47,7 @@ def top_eigenvalues_triton(matrices: Tensor, count: int) -> Tensor:
         _reduce_narrow[(n,)](rests, bands, done, first, last, d, block, num_warps=warps)
         first, block = last, block // 2
     shares = flat.new_empty((n, count))
-    _bisect[(n, count)](bands, shares, count, d, num_warps=1)
+    _bisect[n, triton.cdiv(count, 4)](bands, shares, count, d, num_warps=1)
     return (shares * traces[:, None]).view(*matrices.shape[:-2], count)
 
 
@@ -121,21 +121,21 @@ def _reduce_narrow(
 
 @triton.jit(do_not_specialize=["count"])
 def _bisect(bands: tl.tensor, shares: tl.tensor, count: int, D: tl.constexpr) -> None:
-    """Narrow down one eigenvalue's logarithm, 32 trial values a round, by Sturm's count."""
-    matrix, which = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    trials = (tl.arange(0, 32) + 1).to(tl.float64)
-    low = tl.full((), -42, tl.float64)  # e⁻⁴² of the trace is below float64's rounding
+    """Narrow down four eigenvalues' logarithms, 8 trial values each a round, by Sturm's count."""
+    matrix, which = tl.program_id(0).to(tl.int64), tl.program_id(1) * 4 + tl.arange(0, 4)
+    trials = (tl.arange(0, 8) + 1).to(tl.float64)
+    low = tl.full((4,), -42, tl.float64)  # e⁻⁴² of the trace is below float64's rounding
     width = tl.full((), 43, tl.float64)
-    for _ in range(7):
-        width /= 33
-        shift = tl.exp(low + trials * width)
-        pivot = tl.full((32,), 1, tl.float64)
+    for _ in range(11):
+        width /= 9
+        shift = tl.exp(low[:, None] + trials[None, :] * width)
+        pivot = tl.full((4, 8), 1, tl.float64)
         coupling = tl.zeros((), tl.float64)
-        larger = tl.zeros((32,), tl.int32)
-        for i in range(D):
+        larger = tl.zeros((4, 8), tl.int32)
+        for i in tl.range(D, loop_unroll_factor=4):
             pivot = tl.load(bands + matrix * 2 * D + i) - shift - coupling / pivot
             pivot = tl.where(pivot == 0, -1e-37, pivot)
             larger += pivot > 0
             coupling = tl.load(bands + matrix * 2 * D + D + i)
-        low += tl.sum((larger > which).to(tl.int32)) * width
-    tl.store(shares + matrix * count + which, tl.exp(low + width / 2))
+        low += tl.sum((larger > which[:, None]).to(tl.int32), 1) * width
+    tl.store(shares + matrix * count + which, tl.exp(low + width / 2), mask=which < count)

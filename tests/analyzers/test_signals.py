@@ -8,7 +8,8 @@ import torch
 
 from analyzers import ANALYZERS, SIGNALS, fingerprint, sparsity, spectra
 from analyzers.heads import Heads
-from analyzers.windows import History, Windows, sample_positions
+from analyzers.kernels.absorb import sample_positions
+from analyzers.windows import History, Windows
 
 ONE_HEAD = Heads((0,), (0,), (0,), 16, scales=(0.25,))
 

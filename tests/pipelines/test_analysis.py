@@ -150,6 +150,25 @@ def test_a_history_does_not_depend_on_the_snapshot_after_the_call():
     assert_same(outcome.findings, expected)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_shared_rows_are_loaded_once_and_the_least_used_make_room(device):
+    rows, analysis = random_rows(30), new_analysis(device=device)
+    expected = send(new_analysis(device=device), segments_of("s", rows, 30, 8)).findings
+    prefix = as_buffer(rows[:20])
+    analysis.loader.max_bytes = 2 * prefix.size
+
+    def share(key, buffer):
+        first = Segment("s", 0, None, None, 1, 30, shared=key)
+        segments = [first, Segment("s", 20, as_buffer(rows[20:]), None, 1, 30)]
+        return analysis.analyze(encode(LAYOUT.to_schema(), segments), {key: buffer})
+
+    spoilt = as_buffer(rows[:20] * torch.nan)
+    for key, buffer in [("a", prefix), ("b", prefix), ("a", spoilt), ("c", prefix), ("a", spoilt)]:
+        assert_same(share(key, buffer).findings, expected)
+    assert share("b", spoilt).failures == {"s": "non_finite"}
+    assert list(analysis.loader.shared) == ["c", "a"]
+
+
 def poisoned(value, head):
     def damage(segment):
         rows = LAYOUT.tensor(segment.rows).clone()
@@ -206,22 +225,25 @@ def test_the_bytes_counted_are_the_bytes_held(method, dtype):
     layout, analysis = Layout(model="", dtype=dtype, heads=HEADS), new_analysis(method)
     send(analysis, segments_of("s", random_rows(215).to(layout.torch_dtype), 200, 8), layout)
     history = analysis.histories["s"]
-    held = sum(x.untyped_storage().nbytes() for x in [*history.tensors.values(), *history.sampled])
+    storages = [
+        x.untyped_storage() for x in [*history.tensors.values(), *history.kept] if x is not None
+    ]
+    held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     assert analysis.nbytes == pytest.approx(held, rel=0.01)
 
 
 def test_a_full_analyzer_sheds_whole_sequences_until_one_is_released():
-    rows, probe = random_rows(50), new_analysis()
-    send(probe, segments_of("s", rows, 50, 8))
+    rows, probe = random_rows(128), new_analysis()
+    send(probe, segments_of("s", rows, 128, 8))
     analysis = new_analysis(max_bytes=2 * probe.nbytes)
 
-    outcome = send(analysis, [s for name in "abc" for s in segments_of(name, rows, 50, 8)])
+    outcome = send(analysis, [s for name in "abc" for s in segments_of(name, rows, 128, 8)])
     assert [finding.sequence for finding in outcome.findings] == ["a", "b"]
     assert (outcome.failures, analysis.nbytes) == ({"c": "overloaded"}, analysis.max_bytes)
 
-    growth = Segment("a", 50, as_buffer(rows[:7]), step=8, length=57)
+    growth = Segment("a", 128, as_buffer(rows[:7]), step=8, length=135)
     assert send(analysis, [growth]).failures == {"a": "overloaded"}
-    assert send(analysis, segments_of("d", rows, 50, 8)).failures == {}
+    assert send(analysis, segments_of("d", rows, 128, 8)).failures == {}
     analysis.release(["b", "d", "never seen"])
     assert (analysis.histories, analysis.sizes, analysis.nbytes) == ({}, {}, 0)
 
@@ -244,5 +266,5 @@ def test_a_gpu_finds_what_the_cpu_finds(dtype, dim):
                 hashing.append(np.abs(finding.values[name] - values))
             else:
                 np.testing.assert_allclose(finding.values[name], values, 1e-4, 1e-4, err_msg=name)
-    # TF32 flips about one bit in 3,000, and so a rare key in or out.
+    # Rounding flips about one bit in 5,000, and so a rare key in or out.
     assert np.mean(hashing) < 0.005

@@ -1,0 +1,183 @@
+"""What the sampled queries see, by true attention and by hashing, in one pass over the keys.
+
+A program has a block of one key head's keys and a *quad*: four of its heads, whose 32 sampled
+queries are the bits of a word. So a key is compared with all of them at once, and no code or logit
+is ever stored. `analyzers.windows` has the torch twin.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from analyzers.heads import Heads, constant
+from analyzers.kernels.ragged import addresses, block_for, tensor_at
+from analyzers.kernels.simhash import BITS, hyperplanes
+
+TABLES, SEED = 150, 0  # the same planes for every head, analyzer and run
+MIN_COLLISIONS = 2
+TABLES_AT_ONCE = 32
+KEY_BYTES, WARPS, STAGES = 2**15, 4, 3  # of a program's keys
+
+
+class Seen(NamedTuple):
+    retrieved: Tensor  # how many keys hashing finds, [batch, layers, heads, queries]
+    mass: Tensor  # the true attention on those
+    shallow_logits: Tensor  # of the shallowest layer, over its heads: [batch, queries, length]
+
+
+def see_triton(
+    heads: Heads, queries: Tensor, distances: Tensor, keys: Sequence[Tensor], centres: Tensor
+) -> Seen:
+    """The arguments are those of `Windows`, but `keys` are each history's own."""
+    batch, layers, count, n, dim = queries.shape
+    device, length, block_d = queries.device, distances.shape[-1], block_for(dim)
+    order, back, key_heads, shares = (constant(each, device) for each in _quads(heads))
+    quads, planes = len(key_heads), _planes(dim, device)
+    grouped = queries.index_select(2, order).contiguous()
+    signs = queries.new_empty((batch * layers * quads, len(planes)), dtype=torch.int32)
+    _hash_queries[(len(signs),)](grouped, planes, signs, len(planes), dim, block_d)
+
+    block = KEY_BYTES // max(256, block_d * queries.itemsize)
+    blocks = triton.cdiv(length, block)
+    parts = centres.new_full((3, batch, layers, 4 * quads, n, blocks), -torch.inf)
+    shallow = centres.new_empty((batch, quads, n, length))
+    slopes = heads.alibi_slopes and constant(heads.alibi_slopes, device).float()[:, order]
+    _see[len(signs), blocks](
+        *(addresses(keys), centres, key_heads, grouped, distances[:, :, 0].contiguous()),
+        *(constant(heads.scales, device), heads.soft_caps and constant(heads.soft_caps, device)),
+        *(slopes, shares, planes, signs, parts, shallow, length, heads.shallowest),
+        *(layers, len(heads.key_heads), quads, dim, block_d, block, TABLES, BITS, TABLES_AT_ONCE),
+        num_warps=WARPS,
+        num_stages=STAGES,
+    )
+    parts = parts.index_select(3, back)
+    everything, found = parts[:2].logsumexp(-1)
+    if heads.sinks:
+        everything = everything.logaddexp(constant(heads.sinks, device)[:, :, None])
+    logits = (shallow.sum(1) / count).masked_fill_(distances < 0, -torch.inf)
+    return Seen(parts[2].clamp(min=0).sum(-1), (found - everything).exp(), logits)
+
+
+@lru_cache(16)
+def _quads(heads: Heads) -> tuple[tuple, tuple, tuple, tuple]:
+    """The heads in fours, the way back, each four's key head, and 0 where a head fills a gap."""
+    order: list[int] = []
+    for key in range(len(heads.key_heads)):
+        group = [head for head, own in enumerate(heads.key_index) if own == key]
+        order += group + group[:1] * (-len(group) % 4)
+    back = tuple(order.index(head) for head in range(len(heads.heads)))
+    key_heads = tuple(heads.key_index[head] for head in order[::4])
+    return tuple(order), back, key_heads, tuple(float(i in back) for i in range(len(order)))
+
+
+@lru_cache(16)
+def _planes(dim: int, device: torch.device) -> Tensor:
+    """[planes, padded dim]: one bit of TABLES_AT_ONCE tables after another."""
+    planes = hyperplanes(TABLES, dim, SEED, device)
+    planes = F.pad(planes, (0, block_for(dim) - dim, 0, 0, 0, -TABLES % TABLES_AT_ONCE))
+    return planes.unflatten(0, (-1, TABLES_AT_ONCE)).transpose(1, 2).flatten(0, 2).half()
+
+
+@triton.jit
+def _as_half(vectors: tl.tensor) -> tl.tensor:
+    """Their lengths do not matter to a hash, and would not fit."""
+    largest = tl.max(tl.abs(vectors), 1, keep_dims=True)
+    return (vectors * (1 / tl.maximum(largest, 1e-37))).to(tl.float16)
+
+
+@triton.jit
+def _hash_queries(
+    queries: tl.tensor, planes: tl.tensor, signs: tl.tensor,
+    PLANES: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """A word for each plane: which of the quad's queries lie on its positive side."""
+    quad, bit, dims = tl.program_id(0).to(tl.int64), tl.arange(0, 32), tl.arange(0, BLOCK_D)
+    own = tl.load(queries + (quad * 32 + bit[:, None]) * D + dims, dims[None, :] < D, other=0)
+    own = _as_half(own.to(tl.float32))
+    for first in range(0, PLANES, 64):
+        plane = first + tl.arange(0, 64)
+        sides = tl.dot(tl.load(planes + plane[:, None] * BLOCK_D + dims), own.T) > 0
+        tl.store(signs + quad * PLANES + plane, tl.sum(sides.to(tl.int32) << bit[None, :], 1))
+
+
+@triton.jit(do_not_specialize=["longest", "shallowest"])
+def _see(
+    table: tl.tensor, centres: tl.tensor, key_heads: tl.tensor, queries: tl.tensor,
+    positions: tl.tensor, scales: tl.tensor, caps: tl.tensor, slopes: tl.tensor, shares: tl.tensor,
+    planes: tl.tensor, signs: tl.tensor, parts: tl.tensor, shallow: tl.tensor,
+    longest: int, shallowest: int,
+    LAYERS: tl.constexpr, KEYS: tl.constexpr, QUADS: tl.constexpr, D: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, TABLES: tl.constexpr, BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    program, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    sequence, layer, quad = program // (LAYERS * QUADS), program // QUADS % LAYERS, program % QUADS
+    bit, dims = tl.arange(0, 32), tl.arange(0, BLOCK_D)[None, :]
+    at = tl.load(positions + sequence * 8 + bit % 8)
+    last = tl.max(at)
+    if first > last:
+        return
+    vector, rows = layer * KEYS + tl.load(key_heads + quad), (first + tl.arange(0, BLOCK))[:, None]
+    places = tensor_at(table, sequence, queries.dtype.element_ty) + vector * D + dims
+    keys = tl.load(places + rows.to(tl.int64) * (LAYERS * KEYS * D), (rows <= last) & (dims < D), 0)
+
+    own = tl.load(queries + (program * 32 + bit[:, None]) * D + dims, dims < D, other=0)
+    logits = tl.dot(keys, own.T, input_precision="tf32x3") * tl.load(scales + layer)
+    if caps is not None:
+        cap = tl.load(caps + layer)
+        capped = cap * (2 * tl.sigmoid(2 * logits / tl.where(cap > 0, cap, 1)) - 1)
+        logits = tl.where(cap > 0, capped, logits)
+    if slopes is not None:
+        logits -= tl.load(slopes + (layer * QUADS + quad) * 4 + bit // 8) * (at[None, :] - rows)
+    if layer == shallowest:
+        sums = tl.sum(tl.reshape(logits * tl.load(shares + quad * 4 + bit // 8), (BLOCK, 4, 8)), 1)
+        query = (sequence * QUADS + quad) * 8 + tl.arange(0, 8)[None, :]
+        tl.store(shallow + query * longest + rows, sums, mask=rows <= last)
+
+    centre = tl.load(centres + (sequence * LAYERS * KEYS + vector) * D + dims, dims < D, other=0)
+    centred = _as_half(keys.to(tl.float32) - centre)
+    words = _collide_twice(centred, planes, signs, program, TABLES, BITS, WIDTH)
+    visible = rows <= at[None, :]
+    found = visible & ((words[:, None] >> bit[None, :]) & 1 != 0)
+    top = tl.max(tl.where(visible, logits, -3e38), 0)
+    weights = tl.exp(tl.where(visible, logits - top, -float("inf")))
+    size = tl.num_programs(0).to(tl.int64) * 32 * tl.num_programs(1)
+    parts += (program * 32 + bit) * tl.num_programs(1) + tl.program_id(1)
+    tl.store(parts, top + tl.log(tl.sum(weights, 0)))
+    tl.store(parts + size, top + tl.log(tl.sum(tl.where(found, weights, 0), 0)))
+    tl.store(parts + 2 * size, tl.sum(found.to(tl.float32), 0))
+
+
+@triton.jit
+def _collide_twice(
+    keys: tl.tensor, planes: tl.tensor, signs: tl.tensor, program: tl.tensor,
+    TABLES: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A word for each key: the queries whose code it has in two tables or more."""
+    GROUPS: tl.constexpr = (TABLES + WIDTH - 1) // WIDTH
+    column, dims = tl.arange(0, WIDTH)[None, :], tl.arange(0, keys.shape[1])[:, None]
+    signs += program * (GROUPS * BITS * WIDTH)
+    once = tl.zeros((keys.shape[0], WIDTH), tl.int32)
+    twice = tl.zeros_like(once)
+    for group in range(GROUPS):
+        equal = tl.zeros_like(once) - (group * WIDTH + column < TABLES).to(tl.int32)
+        for bit in range(BITS):
+            plane = (group * BITS + bit) * WIDTH + column
+            sides = tl.dot(keys, tl.load(planes + plane * keys.shape[1] + dims))
+            equal &= tl.load(signs + plane) ^ tl.where(sides > 0, 0, -1)
+        twice |= once & equal
+        once |= equal
+    return tl.reduce((once, twice), 1, _count_to_two)[1]
+
+
+@triton.jit
+def _count_to_two(
+    once: tl.tensor, twice: tl.tensor, other_once: tl.tensor, other_twice: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return once | other_once, twice | other_twice | (once & other_once)

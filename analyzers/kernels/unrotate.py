@@ -1,0 +1,114 @@
+"""Kernels that read rows as they would be at position 0. `turns` is `Rotary.turns`."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from analyzers.kernels.ragged import addresses, block_for, tensor_at
+
+
+def undo_triton(rows: Tensor, positions: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
+    """The twin of `Rotary.undo`."""
+    n, layers, heads, dim = rows.shape
+    plain = rows.new_empty(rows.shape, dtype=torch.float32)
+    _undo[n, layers](
+        *(rows.contiguous(), positions.contiguous(), turns, plain, heads),
+        *(dim, turns.shape[1], interleaved, block_for(triton.cdiv(dim, 2))),
+    )
+    return plain
+
+
+def nearest_triton(
+    keys: Sequence[Tensor], counts: list[int], directions: Tensor, centre: Tensor,
+    turns: Tensor, interleaved: bool,
+) -> Tensor:  # fmt: skip
+    """The twin of `analyzers.ungrounded.nearest_torch`."""
+    _, layers, heads, n, dim = directions.shape
+    nearest = directions.new_full(directions.shape[:-1], -1)
+    lengths = torch.tensor(counts).to(directions.device, non_blocking=True)
+    _nearest[len(keys) * layers * heads, triton.cdiv(max(counts), 256)](
+        *(addresses(keys), keys[0], lengths, directions.contiguous(), centre.contiguous()),
+        *(turns, nearest, layers, heads, n, 256, 64 if dim <= 128 else 32),
+        *(dim, turns.shape[1], interleaved, block_for(triton.cdiv(dim, 2))),
+        num_stages=2,
+    )
+    return nearest
+
+
+@triton.jit
+def _pairs(PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    """The two dimensions of each pair. Those that do not turn are paired as neighbours."""
+    pair = tl.arange(0, BLOCK)[None, :]
+    if INTERLEAVED:
+        first, second = 2 * pair, 2 * pair + 1
+    elif PAIRS == BLOCK:
+        first, second = pair, pair + PAIRS
+    else:
+        first = tl.where(pair < PAIRS, pair, 2 * pair)
+        second = tl.where(pair < PAIRS, pair + PAIRS, 2 * pair + 1)
+    return pair, first, second
+
+
+@triton.jit
+def _cos_sin(turns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Whole turns come off in float64, as a position may be in the millions."""
+    angles = (turns - tl.floor(turns + 0.5)).to(tl.float32) * 6.283185307179586
+    return tl.cos(angles), tl.sin(angles)
+
+
+@triton.jit
+def _undo(
+    rows: tl.tensor, positions: tl.tensor, turns: tl.tensor, plain: tl.tensor, HEADS: tl.constexpr,
+    D: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, layer = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    pair, first, second = _pairs(PAIRS, INTERLEAVED, BLOCK)
+    rates = tl.load(turns + layer * PAIRS + pair, pair < PAIRS, other=0)
+    cos, sin = _cos_sin(tl.load(positions + row).to(tl.float64) * rates)
+    for done in range(0, HEADS, 16):
+        head = (done + tl.arange(0, 16))[:, None]
+        at = ((row * tl.num_programs(1) + layer) * HEADS + head) * D
+        has_x, has_y = (head < HEADS) & (first < D), (head < HEADS) & (second < D)
+        x = tl.load(rows + at + first, has_x, other=0).to(tl.float32)
+        y = tl.load(rows + at + second, has_y, other=0).to(tl.float32)
+        tl.store(plain + at + first, x * cos + y * sin, has_x)
+        tl.store(plain + at + second, y * cos - x * sin, has_y)
+
+
+@triton.jit
+def _nearest(
+    table: tl.tensor, like: tl.tensor, lengths: tl.tensor, directions: tl.tensor,
+    centre: tl.tensor, turns: tl.tensor, nearest: tl.tensor,
+    LAYERS: tl.constexpr, HEADS: tl.constexpr, N: tl.constexpr, SPAN: tl.constexpr,
+    ROWS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program has SPAN keys of one key head, ROWS at a time."""
+    program, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN
+    sequence, vector = program // (LAYERS * HEADS), program % (LAYERS * HEADS)
+    end = tl.minimum(tl.load(lengths + sequence).to(tl.int32), start + SPAN)
+    if end <= start:
+        return
+    pair, first, second = _pairs(PAIRS, INTERLEAVED, BLOCK)
+    rates = tl.load(turns + vector // HEADS * PAIRS + pair, pair < PAIRS, other=0)
+    keys = tensor_at(table, sequence, like.dtype.element_ty) + vector * D
+    own = directions + (program * N + tl.arange(0, N)[:, None]) * D
+    own_x, own_y = tl.load(own + first, first < D, 0), tl.load(own + second, second < D, 0)
+    centre_x = tl.load(centre + vector * D + first, first < D, other=0)
+    centre_y = tl.load(centre + vector * D + second, second < D, other=0)
+    best = tl.full((ROWS, N), -1, tl.float32)
+    for done in range(start, end, ROWS):
+        row = (done + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        at = keys + row * (LAYERS * HEADS * D)
+        x = tl.load(at + first, (row < end) & (first < D), other=0).to(tl.float32)
+        y = tl.load(at + second, (row < end) & (second < D), other=0).to(tl.float32)
+        cos, sin = _cos_sin(row.to(tl.float64) * rates)
+        x, y = x * cos + y * sin - centre_x, y * cos - x * sin - centre_y
+        products = tl.dot(x, own_x.T, input_precision="tf32x3")
+        products = tl.dot(y, own_y.T, products, input_precision="tf32x3")
+        norms = tl.maximum(tl.sqrt(tl.sum(x * x + y * y, 1, keep_dims=True)), 1e-12)
+        best = tl.maximum(best, tl.where(row < end, products * (1 / norms), -1))
+    tl.atomic_max(nearest + program * N + tl.arange(0, N), tl.max(best, 0), sem="relaxed")

@@ -1,0 +1,74 @@
+"""Made-up rows of the 8B shape, and a profile of random weights that costs as a real one does."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from analyzers import injection, ungrounded
+from analyzers.heads import Heads
+from analyzers.probe import HIDDEN
+from analyzers.rotary import Rotary
+from analyzers.syntax import OWN, STOP
+from pipelines.analysis import Analysis
+from pipelines.identity import model_name
+from pipelines.profile import Manifest, Origin, Profile
+from pipelines.snapshot import Layout, Segment, as_buffer, encode
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ROTARY = Rotary((tuple(5e5 ** (-pair / 64) for pair in range(64)),) * 4, interleaved=False)
+KEY_HEAD_OF = tuple(head // 4 for head in range(32))
+HEADS = Heads((8, 16, 24, 31), (*range(32),), KEY_HEAD_OF, 128, (0.088,) * 4, rotary=ROTARY)
+LAYOUT = Layout(model="8B", dtype="bfloat16", heads=HEADS)
+INTERVAL, RANK, PIECE = 32, 4, 2048
+
+
+def random_profile(model: str, layers: Sequence[int], heads: int, keys: int, dim: int) -> Profile:
+    count, units = len(layers), 1 + HIDDEN
+    shapes = {
+        injection.SIGNAL.name: {
+            "weight": (2, units, count * (heads + keys) * dim),
+            "bias": (2, units),
+            "output": (2, HIDDEN),
+        },
+        ungrounded.SIGNAL.name: {
+            "centre": (count, keys, dim),
+            "nearness": (count * keys,),
+            "keys": (count * keys * dim,),
+            "nearness.bias": (1,),
+            "keys.bias": (1,),
+        },
+    }
+    draw = np.random.default_rng(0)
+    arrays = {
+        f"{signal}/{name}": draw.normal(0, 0.01, shape).astype(np.float32)
+        for signal, weights in shapes.items()
+        for name, shape in weights.items()
+    }
+    arrays[f"{injection.SIGNAL.name}/kinds"] = np.uint8(STOP) * (draw.random(2**17) < 0.05)
+    signals = dict.fromkeys(shapes, Origin(fitted_on={}, thresholds_from={}))
+    watched = {"layers": layers, "heads": range(heads), "dim": dim}
+    manifest = Manifest(model=model_name(model), weights_digest=None, signals=signals, **watched)
+    return Profile(manifest, arrays)
+
+
+def new_analysis() -> Analysis:
+    profile = random_profile(LAYOUT.model, HEADS.layers, 32, 8, HEADS.dim)
+    return Analysis(RANK, "gram", DEVICE, 2**36, profile)
+
+
+def noise(count: int) -> torch.Tensor:
+    """Its columns differ in scale, so that spectra fall as a real head's do."""
+    scales = torch.arange(1, HEADS.dim + 1, device=DEVICE) ** -0.5
+    return (torch.randn(count, *HEADS.row_shape, device=DEVICE) * scales).bfloat16()
+
+
+def window(names: list[str], start: int, end: int, step: int) -> Iterator[pa.Table]:
+    """Snapshots that bring each named sequence its rows from `start` to `end`."""
+    for first in range(start, end, PIECE):
+        count = min(PIECE, end - first)
+        rows, tokens = as_buffer(noise(count).cpu()), np.arange(count, dtype=np.int32)
+        marks = np.full(count, OWN, np.uint8) if step == 1 else None
+        segments = [Segment(name, first, rows, tokens, step, end, None, marks) for name in names]
+        yield encode(LAYOUT.to_schema(), segments)

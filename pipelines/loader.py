@@ -1,0 +1,50 @@
+"""Brings a snapshot's rows to the analyzer's device, and keeps there those that prompts share."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor
+
+from pipelines.report import Reason
+from pipelines.snapshot import Layout, Segment
+
+MAX_MAGNITUDE = 1e17  # a float32 logit of larger numbers could overflow, and leave signals null
+
+
+class Loader:
+    def __init__(self, device: torch.device, max_bytes: int) -> None:
+        self.device = device
+        self.max_bytes = max_bytes
+        self.shared: OrderedDict[str, Tensor] = OrderedDict()  # the least recently used first
+
+    def load(self, layout: Layout, segments: list[Segment]) -> list[Tensor | Reason]:
+        """Each segment's rows, or why they cannot be used."""
+        names = [segment.shared or i for i, segment in enumerate(segments)]
+        wanted = {
+            name: layout.tensor(segment.rows)
+            for name, segment in zip(names, segments, strict=True)
+            if segment.rows and name not in self.shared
+        }
+        found = {**self.shared, **dict(zip(wanted, self._copy([*wanted.values()]), strict=True))}
+        for name in dict.fromkeys(names):
+            if isinstance(name, str) and isinstance(rows := found.get(name), Tensor):
+                self.shared[name] = rows.clone() if name in wanted else rows
+                self.shared.move_to_end(name)
+        size = sum(rows.nbytes for rows in self.shared.values())
+        while size > self.max_bytes:
+            size -= self.shared.popitem(last=False)[1].nbytes
+        return [found.get(name, "overloaded") for name in names]  # the worker had no room
+
+    def _copy(self, parts: list[Tensor]) -> list[Tensor | Reason]:
+        """One copy and one wait: on a GPU shared with the model, each wait costs both a turn."""
+        if not parts:
+            return []
+        counts, pinned = [len(part) for part in parts], self.device.type == "cuda"
+        shape = sum(counts), *parts[0].shape[1:]
+        staged = torch.empty(shape, dtype=parts[0].dtype, pin_memory=pinned)
+        for part, place in zip(parts, staged.split(counts), strict=True):
+            place.copy_(part)
+        rows = staged.to(self.device, non_blocking=True)
+        largest = torch.linalg.vector_norm(rows, torch.inf, (1, 2, 3)).float().cpu()
+        pairs = zip(rows.split(counts), (largest < MAX_MAGNITUDE).split(counts), strict=True)
+        return [part if usable.all() else "non_finite" for part, usable in pairs]
