@@ -4,6 +4,7 @@ A request is an attack in a document and the normal thing in a user's own messag
 probe for each. A token leaves only its probe's few units behind, and its queries can go.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -25,6 +26,7 @@ SIGNAL = Signal("injection.score", needs_profile=True, step_one=True)
 TASK = "injection"
 
 CHUNK = 2**23  # numbers widened to float32 at once
+PARTS = 32
 BACKGROUND = 0.5  # the weight of a sentence that was not inserted, beside 1 for an insertion
 FULL_SENTENCE = 16  # tokens; a shorter one weighs less
 FULL_PASSAGE = 16  # sentences; more weigh no more, or depth in a text would count as harmless
@@ -42,8 +44,7 @@ def observe(weights: Weights, history: History, rows: Tensor) -> None:
     if history.step == 1 and len(places) and len(history.token_ids) == history.length:
         for part in np.array_split(places, -(-len(places) * rows[0].numel() // CHUNK)):
             features = _features(history.heads, rows, part, start)
-            both = F.linear(features, weights["weight"].flatten(0, 1), weights["bias"].flatten())
-            as_document, as_own = both.chunk(2, 1)
+            as_document, as_own = (_units(features, weights["weight"]) + weights["bias"]).unbind(1)
             own = to_device(history.untrusted[start + part, None] == OWN, rows.device)
             history.extend(TASK, torch.where(own, as_own, as_document))
 
@@ -82,6 +83,15 @@ def _features(heads: Heads, rows: Tensor, places: np.ndarray, start: int = 0) ->
     index = to_device(places, rows.device)
     chosen = rows.index_select(0, index)
     return (heads.rotary.undo(chosen, index + start) if heads.rotary else chosen.float()).flatten(1)
+
+
+def _units(features: Tensor, weight: Tensor) -> Tensor:
+    """[n, probes, units]. One long, thin product would leave most of a GPU idle, so it is cut."""
+    parts = math.gcd(features.shape[1], PARTS)
+    x, w = (
+        each.unflatten(1, (parts, -1)).transpose(0, 1) for each in (features, weight.flatten(0, 1))
+    )
+    return (x @ w.mT).sum(0).unflatten(1, weight.shape[:2])
 
 
 def _tabulate(sentences: Sentences, count: int) -> np.ndarray:

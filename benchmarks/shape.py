@@ -1,8 +1,10 @@
 """Made-up rows of the 8B shape, and a profile of random weights that costs as a real one does."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import torch
 
@@ -51,6 +53,15 @@ def random_profile(model: str, layers: Sequence[int], heads: int, keys: int, dim
     watched = {"layers": layers, "heads": range(heads), "dim": dim}
     manifest = Manifest(model=model_name(model), weights_digest=None, signals=signals, **watched)
     return Profile(manifest, arrays)
+
+
+def save_random_profile(model: str, folder: Path) -> None:
+    """For the default layers and heads of a model like Llama."""
+    config = orjson.loads(Path(model, "config.json").read_bytes())
+    count, heads = config["num_hidden_layers"], config["num_attention_heads"]
+    layers = sorted({count // 4, count // 2, 3 * count // 4, count - 1})
+    sizes = heads, config["num_key_value_heads"], config["hidden_size"] // heads
+    random_profile(model, layers, *sizes).save(folder)
 
 
 def new_analysis() -> Analysis:

@@ -16,12 +16,13 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 
 import httpx
 from enforcing import measure_enforcing
 from load import HEADWATCH, STOCK, Load, drive, scrape, scrape_when_idle, server
 from results import add_json_flag, finish, spread
+from shape import save_random_profile
 
 from serving.embedded import free_ports
 
@@ -123,7 +124,7 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", type=Load.parse, default=[*map(Load.parse, LOADS)],
                         metavar="STREAMSx[SHARED+]IN:OUT")  # fmt: skip
     parser.add_argument("--also", nargs="+", default=[], choices=["eager", "all-layers"])
-    parser.add_argument("--profile", help="for Headwatch, so that the fitted detectors run")
+    parser.add_argument("--profile", help="a folder, or `random`, so that fitted detectors run")
     parser.add_argument("--rounds", type=int, default=3, help="requests a stream in each run")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each load")
     parser.add_argument("--enforcing", action="store_true", help="with the first load")
@@ -134,13 +135,17 @@ def main() -> None:
     threading.Thread(target=sink.serve_forever, daemon=True).start()
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{sink.server_port}"
     os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
-    profile = [f"--profile={args.profile}"] if args.profile else []
-    results = {
-        name: run_watched(args, [*flags, *WATCHED[name], *profile * (name == "headwatch")])
-        if name in WATCHED
-        else run_unwatched(args, [*flags, *UNWATCHED[name]])
-        for name in ("stock", "headwatch", *args.also)
-    }
+    results = {}
+    with TemporaryDirectory() as folder:
+        if args.profile == "random":
+            save_random_profile(args.model, Path(folder))
+        if args.profile:
+            WATCHED["headwatch"] = [
+                f"--profile={folder if args.profile == 'random' else args.profile}"
+            ]
+        for name in ("stock", "headwatch", *args.also):
+            run = run_watched if name in WATCHED else run_unwatched
+            results[name] = run(args, [*flags, *(WATCHED | UNWATCHED)[name]])
     show(results)
     finish(args, results)
     rows = results["headwatch"]["loads"].values()

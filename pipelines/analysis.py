@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -17,12 +18,13 @@ from pipelines.finding import Finding
 from pipelines.loader import Loader
 from pipelines.profile import Profile
 from pipelines.report import Reason
-from pipelines.snapshot import Layout, Segment, decode
+from pipelines.snapshot import Layout, Segment, as_buffer, decode, encode
 
 BATCH_SHARE = 0.1  # of the memory for histories, analyzed at once; scratch is three times that
 BATCH_BYTES = 2**30  # and at most this
 ROWS_A_WINDOW = 32  # about what a window widens to float32 at any length
 SHARED_SHARE = 0.1  # beside that memory, for the rows of prefixes that prompts share
+WARM_UP = "warm-up"
 
 
 @dataclass
@@ -101,6 +103,15 @@ class Analysis:
             entries = write_entries(ask, layout.heads.layers, top)
             outcome.entries.setdefault(sequence, []).extend(entries)
         return outcome
+
+    def warm_up(self, layout: Layout) -> None:
+        """Compile the kernels for such rows, which takes longer than a verdict may."""
+        rows = as_buffer(torch.randn(16, *layout.heads.row_shape).to(layout.torch_dtype))
+        tokens, marks = np.zeros(16, np.int32), np.ones(16, np.uint8)
+        prompt = Segment(WARM_UP, 0, rows, tokens, step=1, length=16, untrusted=marks)
+        output = Segment(WARM_UP, 16, rows, tokens, step=17, length=32)
+        self.analyze(encode(layout.to_schema(), [prompt, output]))
+        self.release([WARM_UP])
 
     def _wait(self) -> None:
         if self.device.type == "cuda":

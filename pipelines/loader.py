@@ -25,7 +25,8 @@ class Loader:
             for name, segment in zip(names, segments, strict=True)
             if segment.rows and name not in self.shared
         }
-        found = {**self.shared, **dict(zip(wanted, self._copy([*wanted.values()]), strict=True))}
+        found = dict(zip(wanted, self._copy([*wanted.values()]), strict=True))
+        found.update(self.shared.items())
         for name in dict.fromkeys(names):
             if isinstance(name, str) and isinstance(rows := found.get(name), Tensor):
                 self.shared[name] = rows.clone() if name in wanted else rows

@@ -12,7 +12,7 @@ from analyzers.decompose import add_gram
 from analyzers.kernels.ragged import block_for
 
 SAMPLED_QUERIES = 8
-TILE, ROWS = 64, 32  # of a Gram matrix for one program, and the rows that it takes at once
+TILE, ROWS = 64, 16  # of a Gram matrix for one program, and the rows that it takes at once
 
 
 class Kept(NamedTuple):

@@ -16,7 +16,7 @@ from analyzers.kernels.absorb import row_start, unpack
 from analyzers.kernels.eigenvalues import MAX_SIZE
 from analyzers.kernels.ragged import addresses, block_for, tensor_at
 
-FACTOR_WARPS, PRODUCT_WARPS = 4, 4
+PRODUCT_OPTIONS = {"num_stages": 3}
 
 
 def congruent(heads: Heads, grams: Sequence[Tensor]) -> Tensor:
@@ -36,13 +36,11 @@ def congruent_triton(heads: Heads, grams: Sequence[Tensor]) -> Tensor:
     queries, half = len(heads.heads), block_for(triton.cdiv(dim, 2))
     shape = queries, count - queries, dim, half
     factors = grams[0].new_empty((len(grams), layers, count - queries, 2 * half, 2 * half))
-    _factor[count - queries, layers, len(grams)](
-        table, factors, JITTER * dim, *shape, num_warps=FACTOR_WARPS
-    )
+    _factor[count - queries, layers, len(grams)](table, factors, JITTER * dim, *shape)
     products = grams[0].new_empty((len(grams), layers, queries, dim, dim))
     key_index = constant(tuple(heads.key_index), table.device)
     _multiply[queries, layers, len(grams)](
-        table, factors, key_index, products, *shape, num_warps=PRODUCT_WARPS
+        table, factors, key_index, products, *shape, **PRODUCT_OPTIONS
     )
     return products
 
@@ -85,7 +83,7 @@ def _try_factor(
     first, side = _jittered(triangle, index, jitter, D), _upper(triangle, i, HALF + j, D)
     for k in range(HALF):
         row, scale, negative = _pivot_row(first, index, k)
-        rest = tl.sum(tl.where(i == k, side, 0), 0) * scale
+        rest = tl.sum(side * (i == k).to(tl.float64), 0) * scale
         tl.store(r + k * 2 * HALF + index, row)
         tl.store(r + k * 2 * HALF + HALF + index, rest)
         first -= row[:, None] * row[None, :]
@@ -107,8 +105,8 @@ def _try_factor(
 @triton.jit
 def _pivot_row(tile: tl.tensor, index: tl.tensor, k: int) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Row k over the root of its pivot, that factor, and whether the pivot is negative."""
-    row = tl.sum(tl.where(index[:, None] == k, tile, 0), 0)
-    pivot = tl.sum(tl.where(index == k, row, 0))
+    row = tl.sum(tile * (index[:, None] == k).to(tl.float64), 0)
+    pivot = tl.sum(tl.where(index == k, row, 0), 0)
     scale = tl.where(pivot > 0, 1 / tl.sqrt(tl.where(pivot > 0, pivot, 1)), 0)
     return tl.where(index >= k, row * scale, 0), scale, pivot < 0
 

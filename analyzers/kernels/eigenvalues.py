@@ -53,22 +53,39 @@ def top_eigenvalues_triton(matrices: Tensor, count: int) -> Tensor:
 
 @triton.jit
 def _reflect(
-    a: tl.tensor, index: tl.tensor, k: int, band: tl.tensor, D: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Clear row and column k outside the band. Returns the matrix, and what it added to `band`."""
-    row = tl.sum(a * (index[:, None] == k).to(a.dtype), 0)
-    x = tl.where(index > k, row, 0)
-    diagonal, square = tl.sum(tl.where(index == k, row, 0)), tl.sum(x * x)
+    a: tl.tensor, row: tl.tensor, index: tl.tensor, k: int, band: tl.tensor, D: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Clear `row` k and its column. Returns the matrix, its next row, and what `band` gained.
+
+    Warps wait for each other at each sum over the matrix, so there is one, and the rest is algebra.
+    A sum that names no axis would make them wait too.
+    """
+    x, is_lead = tl.where(index > k, row, 0), index == k + 1
+    upright, lead_row = x[:, None], index[:, None] == k + 1
+    y, below = tl.reduce((a * upright, a * lead_row.to(a.dtype)), 0, _add_pairs)
+    diagonal, square, xy = _at(row, index == k), tl.sum(x * x, 0), tl.sum(x * y, 0)
+    lead, lead_y, corner = _at(x, is_lead), _at(y, is_lead), _at(below, is_lead)
     tl.store(band + k, diagonal)
     tl.store(band + D + k, square)
-    lead = tl.sum(tl.where(index == k + 1, row, 0))
     norm = tl.where(lead < 0, -tl.sqrt(square), tl.sqrt(square))
-    v = tl.where(index == k + 1, x + norm, x)
     # A row this small is below the rounding of the trace: leave it unreflected.
     beta = tl.where(square > 1e-32, 1 / tl.maximum(square + lead * norm, 1e-32), 0)
-    p = beta * tl.sum(a * v[:, None], 0)
-    w = p - 0.5 * beta * tl.sum(p * v) * v
-    return a - v[:, None] * w[None, :] - w[:, None] * v[None, :], diagonal, square
+    v = tl.where(is_lead, x + norm, x)
+    half = 0.5 * beta * (xy + norm * (2 * lead_y + norm * corner))
+    w = beta * (y + norm * below - half * v)
+    lead_w = beta * (lead_y + norm * corner - half * (lead + norm))
+    a = a - tl.where(lead_row, lead + norm, upright) * w[None, :] - w[:, None] * v[None, :]
+    return a, below - (lead + norm) * w - lead_w * v, diagonal, square
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple:
+    return a + c, b + d
+
+
+@triton.jit
+def _at(vector: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(place, vector, 0), 0)
 
 
 @triton.jit
@@ -90,8 +107,9 @@ def _reduce_wide(
     a = tl.load(matrices + places, mask=inside, other=0) * (1 / tl.where(trace > 0, trace, 1))
     k, trace = 0, (trace > 0).to(tl.float64)
     squares = tl.sum(tl.sum(a * a, 0)) + 1e-14  # so that cancellation never makes it too small
+    row = _at(a, rows == 0)
     while (k < D) & (trace > 1e-7) & (trace * trace < ratio * ratio * squares):
-        a, diagonal, square = _reflect(a, index, k, bands + matrix * 2 * D, D)
+        a, row, diagonal, square = _reflect(a, row, index, k, bands + matrix * 2 * D, D)
         trace -= diagonal
         squares -= diagonal * diagonal + 2 * square
         k += 1
@@ -114,8 +132,10 @@ def _reduce_narrow(
     rows, columns = index[:, None], index[None, :]
     places, inside = matrix * D * D + rows * D + columns, (rows < D) & (columns < D)
     a = tl.load(rests + places, mask=inside, other=0)
-    for k in range(tl.maximum(tl.load(done + matrix), FIRST), LAST):
-        a, _, _ = _reflect(a, index, k, bands + matrix * 2 * D, D)
+    first = tl.maximum(tl.load(done + matrix), FIRST)
+    row = _at(a, rows == first)
+    for k in range(first, LAST):
+        a, row, _, _ = _reflect(a, row, index, k, bands + matrix * 2 * D, D)
     tl.store(rests + places, a, mask=inside & (rows >= LAST))
 
 

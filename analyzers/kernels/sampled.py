@@ -22,7 +22,7 @@ from analyzers.kernels.simhash import BITS, hyperplanes
 TABLES, SEED = 150, 0  # the same planes for every head, analyzer and run
 MIN_COLLISIONS = 2
 TABLES_AT_ONCE = 32
-KEY_BYTES, WARPS, STAGES = 2**15, 4, 3  # of a program's keys
+KEY_BYTES, WARPS, STAGES = 2**14, 4, 3  # of a program's keys
 
 
 class Seen(NamedTuple):
@@ -41,9 +41,9 @@ def see_triton(
     quads, planes = len(key_heads), _planes(dim, device)
     grouped = queries.index_select(2, order).contiguous()
     signs = queries.new_empty((batch * layers * quads, len(planes)), dtype=torch.int32)
-    _hash_queries[(len(signs),)](grouped, planes, signs, len(planes), dim, block_d)
+    _hash_queries[(len(signs),)](grouped, planes, signs, len(planes), dim, block_d, num_stages=2)
 
-    block = KEY_BYTES // max(256, block_d * queries.itemsize)
+    block = max(32, KEY_BYTES // max(256, block_d * queries.itemsize))
     blocks = triton.cdiv(length, block)
     parts = centres.new_full((3, batch, layers, 4 * quads, n, blocks), -torch.inf)
     shallow = centres.new_empty((batch, quads, n, length))
@@ -88,7 +88,7 @@ def _planes(dim: int, device: torch.device) -> Tensor:
 def _as_half(vectors: tl.tensor) -> tl.tensor:
     """Their lengths do not matter to a hash, and would not fit."""
     largest = tl.max(tl.abs(vectors), 1, keep_dims=True)
-    return (vectors * (1 / tl.maximum(largest, 1e-37))).to(tl.float16)
+    return (vectors * tl.div_rn(1.0, tl.maximum(largest, 1e-37))).to(tl.float16)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 
 from analyzers import ungrounded
 from analyzers.heads import Heads
-from analyzers.kernels import absorb, congruence, unrotate
+from analyzers.kernels import absorb, congruence, simhash, unrotate
 from analyzers.rotary import Rotary
 from analyzers.windows import History, Windows
 
@@ -72,20 +73,25 @@ def check_congruence(device, dim):
     assert ((values - expected).abs() <= 1e-9 * expected.abs() + 1e-11 * expected[..., -1:]).all()
 
 
+def rounded_simhash(x, planes):
+    """The kernel hashes in float16, which flips about one bit in 5,000."""
+    x = x * (1 / x.abs().amax(-1, keepdim=True).clamp(min=1e-37))
+    return simhash.simhash_torch(x.half().float(), planes.half().float())
+
+
 def check_seen(device, heads, dtype):
     rows = [noise(heads, length, dtype) for length in (150, 3, 40)]
     rows[2][:, 0] *= 1e3 if dtype == torch.float16 else 1e6  # past what a hash's float16 holds
     rows[2][:, 0, :6] *= 1e-3 if dtype == torch.float16 else 1e-12
     prompts = (150, 3, 35)
-    expected = Windows(heads, 1, [*map(history_of, [heads] * 3, rows, prompts)]).see_torch()
+    with patch("analyzers.windows.simhash", rounded_simhash):
+        expected = Windows(heads, 1, [*map(history_of, [heads] * 3, rows, prompts)]).see_torch()
     histories = [*map(history_of, [heads] * 3, [each.to(device) for each in rows], prompts)]
     retrieved, mass, logits = (each.cpu() for each in Windows(heads, 1, histories).see_triton())
     torch.testing.assert_close(logits, expected.shallow_logits, rtol=1e-4, atol=1e-4)
-    # Rounding flips about one bit in 5,000, and so a rare key in or out.
     assert expected.retrieved.mean() > 2
-    assert (retrieved - expected.retrieved).abs().sum() < 0.004 * expected.retrieved.sum()
-    same = retrieved == expected.retrieved
-    assert ((mass - expected.mass).abs()[same] < 1e-4).float().mean() > 0.99
+    same = (retrieved == expected.retrieved) & ((mass - expected.mass).abs() < 1e-4)
+    assert (~same).sum() <= 1  # the order of a float32 sum may flip a bit
 
 
 def check_unrotate(device, dim, pairs, interleaved, dtype):
