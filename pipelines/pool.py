@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
 import psutil
 import pyarrow as pa
 import ray
@@ -12,15 +11,14 @@ import torch
 from prometheus_client import Gauge, Metric
 from ray import serve
 
-from analyzers.heads import Heads
 from pipelines import metrics, tracing
 from pipelines.analysis import Analysis, Outcome
 from pipelines.leases import Leases
 from pipelines.lifeline import lifeline
 from pipelines.profile import Profile
-from pipelines.snapshot import Layout, Segment, as_buffer, encode
+from pipelines.snapshot import Layout
 
-GPU_STATE_SHARE = 2 / 3  # of an analyzer's part of a GPU; the rest is its context and scratch
+GPU_STATE_SHARE = 0.62  # of an analyzer's part of a GPU; the rest is its context and scratch
 CPU_STATE_SHARE = 1 / 8  # of the machine's memory
 STUCK_SECONDS = 120  # in one snapshot
 
@@ -38,12 +36,13 @@ class Analyzer:
         if gpu_share:
             memory = min(gpu_share, 1) * torch.cuda.get_device_properties(0).total_memory
             device, default = torch.device("cuda"), memory * GPU_STATE_SHARE
-            _warm_up(Analysis(rank, method, device, int(default)))
+            torch.ones(1, device=device)  # takes its context's memory before vLLM looks
         else:
             device, default = torch.device("cpu"), psutil.virtual_memory().total * CPU_STATE_SHARE
         self.analysis = Analysis(rank, method, device, max_bytes or int(default), profile)
         self.thread = ThreadPoolExecutor(1)  # keeps the event loop free for Serve's health checks
         self.busy_since: float | None = None
+        self.warm_ups: dict[str, Future[None]] = {}  # by the JSON of a layout
         self.leases = Leases(lambda lapsed: self.thread.submit(self.analysis.release, lapsed))
         self.tracing = tracing.Tracing()
         state = Gauge("headwatch_analyzer_state_bytes", "Memory that sequences' histories take")
@@ -52,13 +51,29 @@ class Analyzer:
         held.set_function(lambda: len(self.analysis.histories))
         self.lifeline = asyncio.create_task(lifeline())
 
-    async def ping(self, live: list[str]) -> str:
-        """Returns its name. `live` are the sequences that a replica has with any analyzer."""
+    async def ping(self, live: list[str], layout: str | None = None) -> str | None:
+        """Returns its name, once it is ready for rows of that layout.
+
+        `live` are the sequences that a replica has with any analyzer.
+        """
         self.leases.renew(live)
         await self.check_health()
-        return self.id
+        warm_up = self._warm_up(layout) if layout else None
+        return None if warm_up and not warm_up.done() else self.id
+
+    async def prepare(self, layout: str) -> None:
+        if warm_up := self._warm_up(layout):
+            await asyncio.shield(asyncio.wrap_future(warm_up))
+
+    def _warm_up(self, layout: str) -> Future[None] | None:
+        if self.analysis.device.type == "cuda" and layout not in self.warm_ups:
+            parsed = Layout.model_validate_json(layout)
+            self.warm_ups[layout] = self.thread.submit(self.analysis.warm_up, parsed)
+        return self.warm_ups.get(layout)
 
     async def check_health(self) -> None:
+        for warm_up in filter(Future.done, self.warm_ups.values()):
+            warm_up.result()  # raises, if a kernel does not compile on this GPU
         if (since := self.busy_since) and time.monotonic() - since > STUCK_SECONDS:
             raise RuntimeError(f"analyzer {self.id} has been at one snapshot for {STUCK_SECONDS} s")
 
@@ -109,13 +124,3 @@ class Analyzer:
 
     def __del__(self) -> None:
         self.tracing.flush()
-
-
-def _warm_up(analysis: Analysis) -> None:
-    """Compile the kernels for the usual head sizes, which takes longer than a verdict may."""
-    for dim in (64, 128):
-        heads = Heads((0,), (0, 1), (0, 0), dim, scales=(1.0,))
-        layout = Layout(model="", dtype="bfloat16", heads=heads)
-        rows = as_buffer(torch.randn(16, *heads.row_shape).bfloat16())
-        segments = [Segment(f"{dim}-{i}", 0, rows, np.zeros(16, np.int32), 1, 16) for i in (0, 1)]
-        analysis.analyze(encode(layout.to_schema(), segments))

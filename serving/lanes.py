@@ -22,6 +22,7 @@ NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, w
 # an analyzer and back.
 SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.001, 0.1
 DISCOVERY_SECONDS = 1
+PREPARE_SECONDS = 90  # to compile their kernels
 SILENCE_SECONDS = 3  # short enough for a replay to end within the default policy's timeout
 
 
@@ -120,6 +121,7 @@ class Lanes:
         # Over gRPC, which Serve's fast path selects, a message could not exceed 4 MiB.
         self.handle = handle.options(_by_reference=True)
         self.on_outcome = on_outcome
+        self.layout: str | None = None  # the joint's, as JSON
         self.lanes: dict[str, Lane] = {}  # the one that longest had no new sequence is first
         self.lane_of: dict[str, Lane] = {}
         self.answering = Gauge("headwatch_analyzers", "Analyzers that answer this replica")
@@ -128,6 +130,12 @@ class Lanes:
     @property
     def nbytes(self) -> int:
         return sum(lane.nbytes for lane in self.lanes.values())
+
+    async def prepare(self, joint: Joint) -> None:
+        """Wait until the analyzers are ready for its rows. A later one gets a lane once it is."""
+        self.joint, layout = joint, joint.layout.model_dump_json()
+        await ask_all(self.handle, PREPARE_SECONDS, "prepare", layout)
+        self.layout = layout
 
     def put(self, segment: Segment) -> None:
         if segment.start == 0 and self.lanes:
@@ -157,7 +165,9 @@ class Lanes:
 
     async def _discover(self) -> None:
         while True:
-            names, silent = await ask_all(self.handle, SILENCE_SECONDS, "ping", list(self.lane_of))
+            question = "ping", list(self.lane_of), self.layout
+            answers, silent = await ask_all(self.handle, SILENCE_SECONDS, *question)
+            names = [name for name in answers if name]
             self.answering.set(len(names))
             for name in set(names) - self.lanes.keys():
                 self.lanes[name] = Lane(self, name)

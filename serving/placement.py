@@ -6,7 +6,7 @@ from typing import Any
 from pipelines.errors import UserError
 from serving.settings import Settings
 
-POOL_SHARE = 0.15  # of one GPU, for all analyzers together
+POOL_SHARE = 0.1  # of one GPU, for all analyzers together
 NODE_GROUPS = {
     "Replica": {"headwatch_replica": 1},
     "Analyzer": {"headwatch_analyzer": 1},

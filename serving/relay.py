@@ -83,7 +83,7 @@ class Relay:
         joint = ranks.listen(address, count, lambda rank, rows: soon(self._take_rows, rank, rows))
 
         async def connected() -> Layout:
-            self.lanes.joint = await asyncio.wrap_future(joint)
+            await self.lanes.prepare(await asyncio.wrap_future(joint))
             self.row_bytes = self.lanes.joint.row_bytes
             return self.lanes.joint.layout
 

@@ -95,7 +95,7 @@ class Settings(BaseModel, frozen=True, validate_default=True):
         None, ge=0, le=1, description="GPUs a replica, on a cluster whose GPUs may be yet to come"
     )
     analyzer_gpus: float | None = Field(
-        None, ge=0, le=1, description="GPUs an analyzer, 0 for the CPU; by default all share 0.15"
+        None, ge=0, le=1, description="GPUs an analyzer, 0 for the CPU; by default all share 0.1"
     )
     ray_address: str | None = Field(None, description="a Ray cluster to use, not an embedded one")
     node_groups: bool = Field(

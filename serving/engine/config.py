@@ -20,6 +20,7 @@ from pipelines.errors import UserError
 from serving.settings import Settings, choose
 
 WORKER = "serving.engine.worker.CapturingWorker"
+SHARED_UTILIZATION = 0.96  # of a GPU, for the engine and the analyzers together
 
 # How transformers, the hub and vLLM say that there is no such model.
 NO_MODEL = re.compile(
@@ -81,8 +82,8 @@ def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
     try:
         args = _parse(settings)
         if analyzers_share:
-            limit = CacheConfig.DEFAULT_GPU_MEMORY_UTILIZATION - analyzers_share
-            args.gpu_memory_utilization = min(args.gpu_memory_utilization or 1, limit)
+            asked = args.gpu_memory_utilization or CacheConfig.DEFAULT_GPU_MEMORY_UTILIZATION
+            args.gpu_memory_utilization = min(asked, SHARED_UTILIZATION - analyzers_share)
         engine_args = AsyncEngineArgs.from_cli_args(args)
         _refuse_features(engine_args, settings)
         engine_args.enable_extensible_kv_cache = False  # the shadow has one size for good

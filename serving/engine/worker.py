@@ -26,6 +26,7 @@ from pipelines.snapshot import Layout
 from serving.engine.capture import CAPTURE_VARIABLE, Capture
 from serving.engine.follower import Follower, logger
 from serving.engine.layers import describe, find_watched, group_of
+from serving.engine.memory import touch
 from serving.engine.rotary import probe_rotary
 from serving.engine.shadow import Shadow
 from serving.engine.shipper import Shipper
@@ -105,6 +106,8 @@ class CapturingWorker(Worker):
         self.staging = staging
         capture = self.capture
         self.shadow = Shadow(self.layout, kv_cache_config.num_blocks, block_size, capture.salt)
+        if not current_platform.is_cpu():
+            touch(self.shadow.blocks)
         ring_bytes, kept_bytes = map(self._own_share, (capture.ring_bytes, capture.kept_bytes))
         shipper = Shipper(self.layout, self.shadow, ring_bytes, capture.address, kept_bytes)
         self.tracker = Tracker(shipper, tables, capture.interval)

@@ -44,7 +44,7 @@ def test_settings_reach_vllm(model):
 
 @pytest.mark.parametrize(
     ("given", "analyzers", "share"),
-    [(None, 0, 0.92), (None, 0.15, 0.77), (0.5, 0.15, 0.5), (0.9, 0.15, 0.77), (0.95, 0, 0.95)],
+    [(None, 0, 0.92), (None, 0.1, 0.86), (0.5, 0.15, 0.5), (0.9, 0.15, 0.81), (0.95, 0, 0.95)],
 )
 def test_the_engine_leaves_the_analyzers_their_share_of_the_memory(model, given, analyzers, share):
     flags = (f"--gpu-memory-utilization={given}",) if given else ()

@@ -83,7 +83,7 @@ def test_rows_and_spectra(name, device, tmp_path):
     model = save_tiny_model(tmp_path / name, getattr(torch, dtype), case.config)
     flags = [f"--dtype={dtype}", "--max-model-len=512", "--max-num-batched-tokens=128"]
     flags += ["--max-num-seqs=8", "--block-size=16", "--enable-prefix-caching", *case.flags]
-    flags += ["--gpu-memory-utilization=0.05"]
+    flags += ["--gpu-memory-utilization=0.05", *["--kv-cache-memory-bytes=200000000"] * (not exact)]
     config = configure(
         Settings(model=model, layers="0" if name == "fp8" else "auto", vllm_flags=flags)
     )

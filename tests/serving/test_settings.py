@@ -163,18 +163,18 @@ def test_choosing_layers(selection, usable, chosen):
     ("settings", "gpus", "shares"),
     [
         ({}, 0, (0, 0)),
-        ({}, 1, (0.85, 0.15)),
-        ({"analyzers": 7}, 1, (0.8502, 0.0214)),
-        ({"max_analyzers": 3}, 1, (0.85, 0.05)),
+        ({}, 1, (0.9, 0.1)),
+        ({"analyzers": 7}, 1, (0.9006, 0.0142)),
+        ({"max_analyzers": 3}, 1, (0.9001, 0.0333)),
         ({"analyzer_gpus": 0}, 1, (1, 0)),
-        ({"analyzers": 2}, 2, (1, 0.075)),  # they have a GPU to themselves
-        ({"replicas": 2}, 2, (0.85, 0.15)),
+        ({"analyzers": 2}, 2, (1, 0.05)),  # they have a GPU to themselves
+        ({"replicas": 2}, 2, (0.9, 0.1)),
         ({"analyzer_gpus": 1}, 2, (1, 1)),
         ({"replica_gpus": 1, "analyzer_gpus": 1, "replicas": 3}, 0, (1, 1)),  # yet to come
-        ({"replica_gpus": 0.85}, 0, (0.85, 0.15)),
+        ({"replica_gpus": 0.9}, 0, (0.9, 0.1)),
         ({"replica_gpus": 0}, 4, (0, 0)),
-        ({"tensor_parallel_size": 2}, 2, (0.85, 0.15)),
-        ({"tensor_parallel_size": 2}, 3, (1, 0.15)),
+        ({"tensor_parallel_size": 2}, 2, (0.9, 0.1)),
+        ({"tensor_parallel_size": 2}, 3, (1, 0.1)),
     ],
 )
 def test_dividing_gpus(settings, gpus, shares):

@@ -7,8 +7,8 @@
         args:
           model: HuggingFaceTB/SmolLM2-135M-Instruct
           node_groups: true
-          replica_gpus: 0.85
-          analyzer_gpus: 0.15
+          replica_gpus: 0.9
+          analyzer_gpus: 0.1
           drain_seconds: 300
           shadow_bytes: 24GiB  # of the pod's 64
 - {op: remove, path: /spec/rayClusterConfig/workerGroupSpecs/1}
