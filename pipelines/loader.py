@@ -37,15 +37,15 @@ class Loader:
         return [found.get(name, "overloaded") for name in names]  # the worker had no room
 
     def _copy(self, parts: list[Tensor]) -> list[Tensor | Reason]:
-        """One copy and one wait: on a GPU shared with the model, each wait costs both a turn."""
+        """One copy, and no wait: on a GPU shared with the model, each wait costs both a turn."""
         if not parts:
             return []
         counts, pinned = [len(part) for part in parts], self.device.type == "cuda"
         shape = sum(counts), *parts[0].shape[1:]
         staged = torch.empty(shape, dtype=parts[0].dtype, pin_memory=pinned)
-        for part, place in zip(parts, staged.split(counts), strict=True):
-            place.copy_(part)
-        rows = staged.to(self.device, non_blocking=True)
-        largest = torch.linalg.vector_norm(rows, torch.inf, (1, 2, 3)).float().cpu()
-        pairs = zip(rows.split(counts), (largest < MAX_MAGNITUDE).split(counts), strict=True)
-        return [part if usable.all() else "non_finite" for part, usable in pairs]
+        usable = [
+            all(abs(float(end)) < MAX_MAGNITUDE for end in place.copy_(part).aminmax())
+            for part, place in zip(parts, staged.split(counts), strict=True)
+        ]
+        pairs = zip(staged.to(self.device, non_blocking=True).split(counts), usable, strict=True)
+        return [rows if fine else "non_finite" for rows, fine in pairs]

@@ -31,8 +31,8 @@ class Shipper:
         self.piece_rows = -(-PIECE_ROWS // shadow.block_size) * shadow.block_size
         self.max_kept = min(kept_bytes // layout.row_bytes, len(self.ring)) // self.piece_rows
         self.kept: OrderedDict[str, None] = OrderedDict()  # keys, the least recently used first
-        # Rows ever put and ever sent. Each counter has one thread that writes to it.
-        self.put = self.sent = 0
+        # Rows ever put, flushed and sent. Each counter has one thread that writes to it.
+        self.put = self.flushed = self.sent = 0
         self.cursor = 0
         self.batch: list[Segment] = []
         self.queue: SimpleQueue[tuple[list[Segment], int]] = SimpleQueue()
@@ -51,6 +51,8 @@ class Shipper:
             rows = self._gather(slots[done : done + count])
             self.batch.append(Segment(sequence, start + done, rows))
             done += count
+            if self.put - self.flushed >= self.segment_rows // 2:
+                self.flush()  # so that it travels while the next is gathered
         return done
 
     def ship_piece(self, sequence: str, start: int, blocks: np.ndarray) -> bool:
@@ -92,7 +94,7 @@ class Shipper:
     def flush(self) -> None:
         if self.batch:
             self.queue.put((self.batch, self.put))
-            self.batch = []
+            self.batch, self.flushed = [], self.put
 
     def _send(self) -> None:
         try:
