@@ -1,23 +1,34 @@
 """One decoding step on a GPU, in Triton. It gives what `sampling` does, and never waits.
 
-Each program has a chunk of the keys. One pass counts collisions from the codes. The next reads only
-the sampled keys and values, and the chunks' results are merged by their log-sum-exp.
+The queries are hashed. For each head and page, one program counts collisions from the sorted
+tables, and another lists the keys to read. Many programs of one warp then fetch those keys and
+their values, and the results are merged by their log-sum-exp.
 """
 
+import math
+
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from analyzers.kernels.simhash import equal_bytes
+from analyzers.kernels.simhash import BITS, equal_bytes, hyperplanes
 from analyzers.lsh import sampling
-from analyzers.lsh.index import BLOCK, SINKS, Index
+from analyzers.lsh.index import BLOCK, PAGE, SINKS, Index
 
-CHUNK, GATHERED = 2048, 64  # keys of one program, and of those the ones that it fetches at once
+LOOKED_UP = 4096  # entries of the sorted tables that a program reads at once; at least 256
+PAGE_WARPS = 8  # of a program that has a page
+ROWS = 32  # about the keys that one warp fetches; a power of 2
+# The bytes of keys, and of values, that it fetches at once. With fewer rows than the warp has
+# threads, ptxas waits for some of the loads before it starts the others.
+FETCHED = 8192
 # A key's rank is 0 if it is hidden, ALWAYS if it is read anyway, or else 1 more than its count.
 ALWAYS, RANKS = tl.constexpr(255), tl.constexpr(256)
-_BLOCK, _SINKS, _COSINES, _KEY_STEP, _MIN_CHANCE = map(
-    tl.constexpr, (BLOCK, SINKS, sampling.COSINES, sampling.KEY_STEP, sampling.MIN_CHANCE)
+ONES = tl.constexpr(0x01010101)  # four keys' codes, marks or ranks are one word
+_BITS, _BLOCK, _PAGE, _SINKS = map(tl.constexpr, (BITS, BLOCK, PAGE, SINKS))
+_COSINES, _KEY_STEP, _MIN_CHANCE = map(
+    tl.constexpr, (sampling.COSINES, sampling.KEY_STEP, sampling.MIN_CHANCE)
 )
 
 
@@ -37,130 +48,252 @@ def decode(
     `visible` is [batch, length], or None for all keys.
     """
     (batch, heads, dim), key_heads, width = q.shape, k.shape[1], v.shape[-1]
-    group, chunks, q = heads // key_heads, triton.cdiv(length, CHUNK), q.detach().contiguous()
+    group, pages, q = heads // key_heads, triton.cdiv(length, PAGE), q.detach().contiguous()
+    queries, tables, recent = batch * heads, index.tables, min(recent, length)
+    block_dim, block_width, block_tables = map(triton.next_power_of_2, (dim, width, tables))
     marks = None
     if visible is not None:
         last = torch.full((1,), length - 1, device=q.device)
         exact = sampling.always_read(visible[:, None], last, recent)[:, 0]
-        marks = (visible.byte() + exact).contiguous()
-    ranks = q.new_empty((batch * heads, chunks * CHUNK), dtype=torch.uint8)
-    histogram = q.new_zeros((batch * heads, RANKS.value), dtype=torch.int32)
-    codes = index.codes.room.view(torch.int32)
-    _rank[batch * key_heads, chunks](
-        *(index.hash(q.view(batch, key_heads, group, dim)), codes, marks, ranks, histogram),
-        *(codes.shape[-1], length, length - min(recent, length), key_heads, index.tables),
-        *(group, triton.next_power_of_2(group), CHUNK),
+        marks = F.pad(visible.byte() + 2 * exact.byte(), (0, -length % PAGE))
+        marks = marks.expand(batch, -1).contiguous().view(torch.int32)
+
+    hashed = q.new_empty((queries, tables), dtype=torch.int32)
+    at_least = q.new_empty((queries, RANKS.value), dtype=torch.int32)
+    _hash[triton.cdiv(queries, 64), triton.cdiv(tables, 2)](
+        *(q, hyperplanes(tables, dim, index.seed, q.device), hashed, at_least, queries),
+        *(tables, index.bits, dim, max(16, block_dim)),
     )
+
+    ranks = q.new_empty((queries, pages, PAGE), dtype=torch.uint8)
+    codes = index.codes.room.view(torch.int32)
+    _rank[queries, pages](
+        *(hashed, *_sorted_tables(index), codes, marks, ranks.view(torch.int32), at_least),
+        *(index.order.length, codes.shape[-1], length, length - recent, heads, group, tables),
+        *(2**index.bits, block_tables, LOOKED_UP // block_tables),
+        num_warps=PAGE_WARPS,
+    )
+
     chosen = torch.empty_like(ranks, dtype=torch.int16)
-    parts = q.new_empty((batch * heads, chunks, width + 1), dtype=torch.float32)
+    counts, levels = (q.new_empty((queries, pages), dtype=torch.int32) for _ in range(2))
+    shares = torch.empty_like(levels, dtype=torch.float32)
+    to_centres = shares.new_empty((queries, pages, PAGE // BLOCK))
     norms, centres = index.norms.room, index.centres.room
-    sizes = [triton.next_power_of_2(size) for size in (dim, width)]
-    _attend[batch * heads, chunks](
-        *(q, k, v, norms, centres, sampling.chances(index.tables, index.bits, q.device)),
-        *(ranks, histogram, chosen, parts, k.shape[2], norms.shape[2], centres.shape[2]),
-        *(sampling.lot_offset(length - 1, index.seed) % 2**32 - 2**31, ratio, scale),
-        *(group, dim, width, *sizes, CHUNK, GATHERED),
+    offset = sampling.lot_offset(length - 1, index.seed) % 2**32 - 2**31
+    _choose[queries, pages](
+        *(q, centres, ranks, at_least, chosen, counts, levels, shares, to_centres),
+        *(centres.shape[2], offset, ratio, group, dim, block_dim),
+        num_warps=PAGE_WARPS,
+    )
+
+    splits = math.ceil(min(ratio * PAGE + recent, length, PAGE) / ROWS)
+    row_bytes = max(block_dim * k.element_size(), block_width * v.element_size())
+    sums = shares.new_empty((queries, pages * splits))
+    parts = shares.new_empty((*sums.shape, width))
+    _attend[queries, splits, pages](
+        *(q, k, v, norms, sampling.chances(tables, index.bits, q.device), ranks, chosen, counts),
+        *(levels, shares, to_centres, parts, sums, k.shape[2], norms.shape[2], scale),
+        *(group, dim, width, block_dim, block_width, min(ROWS, max(1, FETCHED // row_bytes))),
+        num_warps=1,
     )
     output = q.new_empty((batch, heads, width))
-    _merge[(batch * heads,)](parts, output, chunks, width, sizes[1], GATHERED)
+    _merge[queries, triton.cdiv(width, 16)](parts, sums, output, pages * splits, width, 16, 256)
     return output
 
 
-@triton.jit(do_not_specialize=["length", "first_recent"])
-def _rank(
-    hashed: tl.tensor, codes: tl.tensor, marks: tl.tensor, ranks: tl.tensor, histogram: tl.tensor,
-    words: int, length: int, first_recent: int, KEY_HEADS: tl.constexpr, TABLES: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_GROUP: tl.constexpr, CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
-    """For all heads of one key head, which so read its codes once. Four codes are one word."""
-    key_head, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
-    room = tl.num_programs(1) * CHUNK
-    members = tl.arange(0, BLOCK_GROUP)[:, None]
-    columns = (tl.program_id(1) * (CHUNK // 4) + tl.arange(0, CHUNK // 4))[None, :]
-    counts = tl.zeros((BLOCK_GROUP, CHUNK // 4), tl.int32)
-    for table in tl.range(TABLES, loop_unroll_factor=5):
-        row = key_head * TABLES + table
-        own = tl.load(hashed + row * GROUP + members, mask=members < GROUP).to(tl.int32)
-        theirs = tl.load(codes + row * words + columns, mask=columns < words)
-        counts += equal_bytes(own * 0x01010101, theirs)
-    as_words = ranks.to(tl.pointer_type(tl.int32)) + (key_head * GROUP + members) * (room // 4)
-    tl.store(as_words + columns, counts, mask=members < GROUP)
-    tl.debug_barrier()
-    keys = first + tl.arange(0, CHUNK)
-    if marks is None:
-        mark = tl.where(keys < length, 1 + ((keys < _SINKS) | (keys >= first_recent)), 0)
-    else:
-        mark = tl.load(marks + key_head // KEY_HEADS * length + keys, mask=keys < length, other=0)
-    for member in range(GROUP):
-        head = key_head * GROUP + member
-        count = tl.load(ranks + head * room + keys).to(tl.int32)
-        rank = tl.where(mark == 2, ALWAYS, tl.where(mark == 1, count + 1, 0))
-        tl.store(ranks + head * room + keys, rank.to(tl.uint8))
-        found = tl.histogram(rank, RANKS)
-        place = histogram + head * RANKS + tl.arange(0, RANKS)
-        tl.atomic_add(place, found, mask=found > 0, sem="relaxed")
+def _sorted_tables(index: Index) -> list[Tensor]:
+    """The index's `order` and `starts`, with any page that has filled since the last call."""
+    while (first := index.order.length * PAGE) + PAGE <= index.length:
+        codes, order = index.codes.tensor[..., first : first + PAGE].short().contiguous().sort()
+        each = torch.arange(2**index.bits + 1, dtype=torch.int16, device=codes.device)
+        starts = torch.searchsorted(codes, each.repeat(*codes.shape[:3], 1))
+        index.order.append(order.short()[None])
+        index.starts.append(starts.short()[None])
+    if index.order.length:
+        return [index.order.room, index.starts.room]
+    return [index.codes.room.view(torch.int16)] * 2  # which are not read
 
 
 @triton.jit
-def _level(histogram: tl.tensor, ratio: float) -> tuple[tl.tensor, tl.tensor]:
-    """The count of collisions at which the budget ends, and the share that is read there."""
-    rank = tl.arange(0, RANKS)
-    found = tl.load(histogram + rank)
-    exact = tl.sum(tl.where(rank == ALWAYS, found, 0)).to(tl.float64)
-    found = tl.where((rank > 0) & (rank < ALWAYS), found, 0)
-    others = tl.sum(found).to(tl.float64)
-    room = tl.maximum((others + exact) * ratio - exact, others * ratio / 2)
-    level = tl.sum(((tl.cumsum(found, reverse=True) > room) & (rank > 1)).to(tl.int32))
-    tied = tl.sum(tl.where(rank == level + 1, found, 0))
-    left = room - tl.sum(tl.where(rank > level + 1, found, 0))
-    return level, tl.where(tied > 0, left / tl.maximum(tied, 1), 1.0)
-
-
-@triton.jit(do_not_specialize=["key_room", "norm_room", "centre_room", "offset"])
-def _attend(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, norms: tl.tensor, centres: tl.tensor,
-    chances: tl.tensor, ranks: tl.tensor, histogram: tl.tensor, chosen: tl.tensor, parts: tl.tensor,
-    key_room: int, norm_room: int, centre_room: int, offset: int, ratio: float, scale: float,
-    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr, CHUNK: tl.constexpr, GATHERED: tl.constexpr,
+def _hash(
+    q: tl.tensor, planes: tl.tensor, hashed: tl.tensor, at_least: tl.tensor, queries: int,
+    TABLES: tl.constexpr, KEPT_BITS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes a chunk's own attention, and after it the log-sum-exp of its logits."""
-    head, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
-    key_head, part = head // GROUP, head * tl.num_programs(1) + tl.program_id(1)
-    ranks, chosen, places = ranks + part * CHUNK, chosen + part * CHUNK, tl.arange(0, CHUNK)
-    level, share = _level(histogram + head * RANKS, ratio)
-    rank = tl.load(ranks + places).to(tl.int32)
-    lots = ((first + places).to(tl.int64) * _KEY_STEP + offset + 2**31) & 0xFFFFFFFF
-    drawn = lots < tl.ceil(share * 2.0**32).to(tl.int64)
-    read = ((rank > level + 1) | ((rank == level + 1) & drawn)).to(tl.int32)
-    tl.store(chosen + tl.cumsum(read) - 1, places.to(tl.int16), mask=read > 0)
+    """As `Index.hash`, with the same rounding, for 64 queries and 2 tables. Clears `at_least`."""
+    rows, dims = (tl.program_id(0) * 64 + tl.arange(0, 64))[:, None], tl.arange(0, BLOCK_DIM)
+    plane = (tl.program_id(1) * 2 * _BITS + tl.arange(0, 2 * _BITS))[None, :]
+    vectors = tl.load(q + rows * DIM + dims[None, :], (rows < queries) & (dims[None, :] < DIM), 0)
+    inside = (plane < TABLES * _BITS) & (dims[:, None] < DIM)
+    normals = tl.load(planes + plane * DIM + dims[:, None], inside, 0)
+    bits = (tl.dot(vectors.to(tl.float32), normals) > 0).to(tl.int32) << (plane % _BITS)
+    code = tl.sum(tl.reshape(bits, (64, 2, _BITS)), 2) >> (_BITS - KEPT_BITS)
+    table = (tl.program_id(1) * 2 + tl.arange(0, 2))[None, :]
+    tl.store(hashed + rows * TABLES + table, code, (rows < queries) & (table < TABLES))
+    for first in range(tl.program_id(1) * 8, RANKS, tl.num_programs(1) * 8):
+        tl.store(at_least + rows * RANKS + first + tl.arange(0, 8)[None, :], 0, rows < queries)
+
+
+@triton.jit
+def _before(words: tl.tensor, stop: int) -> tl.tensor:
+    """1 in the byte of each key before `stop`."""
+    keys = tl.minimum(-4 * words + stop, 4)
+    return tl.where(keys > 0, ONES >> (32 - 8 * tl.maximum(keys, 1)), 0)
+
+
+@triton.jit
+def _total(flags: tl.tensor) -> tl.tensor:
+    """The sum of a page's bytes, each 0 or 1."""
+    return tl.sum((tl.sum(tl.reshape(flags, (_PAGE // 16, 4)), 1) * ONES) >> 24)
+
+
+@triton.jit(do_not_specialize=["sorted_pages", "length", "first_recent"])
+def _rank(
+    hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, codes: tl.tensor, marks: tl.tensor,
+    ranks: tl.tensor, at_least: tl.tensor, sorted_pages: int, code_words: int, length: int,
+    first_recent: int, HEADS: tl.constexpr, GROUP: tl.constexpr, TABLES: tl.constexpr,
+    BUCKETS: tl.constexpr, BLOCK_TABLES: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Ranks a page's keys. `at_least` gains those to sample from that have each rank or more, and
+    at ALWAYS the exact ones. A mark's first bit shows its key, and the second makes it exact."""
+    head, page, pages = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    hashed, ranks = hashed + head * TABLES, ranks + (head * pages + page) * (_PAGE // 4)
+    local = tl.arange(0, _PAGE // 4)
+    words = page * (_PAGE // 4) + local
+    counts = tl.zeros((_PAGE // 4,), tl.int32)
+    if page < sorted_pages:
+        tl.store(ranks + local, counts)
+        first_table = (page * tl.num_programs(0) + head) // GROUP * TABLES
+        order, starts = order + first_table * _PAGE, starts + first_table * (BUCKETS + 1)
+        _look_up(hashed, order, starts, ranks, TABLES, BUCKETS, BLOCK_TABLES, SLOTS)
+        counts = tl.load(ranks + local, cache_modifier=".cg")
+    else:
+        codes += head // GROUP * TABLES * code_words
+        for table in tl.range(TABLES, loop_unroll_factor=4):
+            theirs = tl.load(codes + table * code_words + words, words < code_words, 0)
+            counts += equal_bytes(tl.load(hashed + table) * ONES, theirs)
+    if marks is None:
+        shown = _before(words, length)
+        exact = shown & (_before(words, _SINKS) | ~_before(words, first_recent))
+    else:
+        mark = tl.load(marks + head // HEADS * pages * (_PAGE // 4) + words)
+        shown, exact = mark & ONES, (mark >> 1) & ONES
+    found = ((counts + ONES) & (shown * 255)) | (exact * ALWAYS)
+    tl.store(ranks + local, found)
+    each, rank, left = tl.arange(0, RANKS), tl.full((), 1, tl.int32), _total(shown ^ exact)
+    totals = tl.where(each == ALWAYS, _total(exact), 0)
+    while left > 0:
+        totals = tl.where(each == rank, left, totals)
+        left -= _total(equal_bytes(found, rank * ONES))
+        rank += 1
+    tl.atomic_add(at_least + head * RANKS + each, totals, totals > 0, sem="relaxed")
+
+
+@triton.jit
+def _look_up(
+    hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, counts: tl.tensor,
+    TABLES: tl.constexpr, BUCKETS: tl.constexpr, BLOCK_TABLES: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds 1 to the byte of each key in each of the query's buckets."""
+    table = tl.arange(0, BLOCK_TABLES)
+    bucket = starts + table * (BUCKETS + 1) + tl.load(hashed + table, table < TABLES, 0)
+    start = tl.load(bucket, table < TABLES, 0).to(tl.int32)
+    sizes = tl.load(bucket + 1, table < TABLES, 0).to(tl.int32) - start
+    start += table * _PAGE
+    tl.debug_barrier()
+    for first in range(0, tl.max(sizes), SLOTS):
+        slots = first + tl.arange(0, SLOTS)[None, :]
+        keys = tl.load(order + (start[:, None] + slots), slots < sizes[:, None], -1)
+        keys = tl.reshape(keys, (BLOCK_TABLES * SLOTS,), can_reorder=True).to(tl.int32)
+        tl.atomic_add(counts + (keys >> 2), 1 << (8 * (keys & 3)), keys >= 0, sem="relaxed")
     tl.debug_barrier()
 
+
+@triton.jit
+def _level(at_least: tl.tensor, ratio: float) -> tuple[tl.tensor, tl.tensor]:
+    """The count of collisions at which the budget ends, and the share that is read there."""
+    rank = tl.arange(0, RANKS)
+    found = tl.load(at_least + rank)
+    others, exact = tl.load(at_least + 1).to(tl.float64), tl.load(at_least + ALWAYS).to(tl.float64)
+    room = tl.maximum((others + exact) * ratio - exact, others * ratio / 2)
+    level = tl.sum(((found > room) & (rank > 1) & (rank < ALWAYS)).to(tl.int32))
+    above = tl.load(at_least + level + 2)
+    tied = tl.load(at_least + level + 1) - above
+    return level, tl.where(tied > 0, (room - above) / tl.maximum(tied, 1), 1.0)
+
+
+@triton.jit(do_not_specialize=["centre_room", "offset"])
+def _choose(
+    q: tl.tensor, centres: tl.tensor, ranks: tl.tensor, at_least: tl.tensor, chosen: tl.tensor,
+    counts: tl.tensor, levels: tl.tensor, shares: tl.tensor, to_centres: tl.tensor,
+    centre_room: int, offset: int, ratio: float, GROUP: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Lists the keys of a page that are read, and multiplies the query with its centres."""
+    head, page = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    part, runs, bits = head * tl.num_programs(1) + page, tl.arange(0, _PAGE // 16), tl.arange(0, 16)
+    places = runs[:, None] * 16 + bits[None, :]
+    rank = tl.load(ranks + part * _PAGE + places)
+    dims, local = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, _PAGE // _BLOCK)
+    blocks = (page * (_PAGE // _BLOCK) + local)[:, None]
+    query = tl.load(q + head * DIM + dims, dims < DIM, 0)
+    centres += head // GROUP * centre_room * DIM
+    own = tl.load(centres + blocks * DIM + dims, (blocks < centre_room) & (dims < DIM), 0)
+    tl.store(to_centres + part * (_PAGE // _BLOCK) + local, tl.sum(query.to(tl.float32) * own, 1))
+
+    level, share = _level(at_least + head * RANKS, ratio)
+    lots = ((page * _PAGE + places).to(tl.int64) * _KEY_STEP + offset + 2**31) & 0xFFFFFFFF
+    drawn = lots < tl.ceil(share * 2.0**32).to(tl.int64)
+    read = rank.to(tl.int32) > tl.where(drawn, level, level + 1)
+    # For each run of 16 keys: a bit for each one that is read, and above those their number.
+    flags = tl.sum(tl.where(read, (1 << bits[None, :]) + (1 << 16), 0), 1)
+    flags, found = flags & 0xFFFF, flags >> 16
+    slots = tl.cumsum(found) - found
+    tl.store(counts + part, tl.sum(found))
+    tl.store(levels + part, level)
+    tl.store(shares + part, share.to(tl.float32))
+    for taken in range(tl.max(found)):
+        lowest = flags & -flags
+        bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # its exponent
+        tl.store(chosen + part * _PAGE + slots + taken, (runs * 16 + bit).to(tl.int16), flags > 0)
+        flags ^= lowest
+
+
+@triton.jit(do_not_specialize=["key_room", "norm_room"])
+def _attend(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, norms: tl.tensor, chances: tl.tensor,
+    ranks: tl.tensor, chosen: tl.tensor, counts: tl.tensor, levels: tl.tensor, shares: tl.tensor,
+    to_centres: tl.tensor, parts: tl.tensor, sums: tl.tensor, key_room: int, norm_room: int,
+    scale: float, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_WIDTH: tl.constexpr, GATHERED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes the attention over some of a page's chosen keys, and their logits' log-sum-exp."""
+    head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    part, first = head * tl.num_programs(2) + tl.program_id(2), tl.program_id(2) * _PAGE
+    row = head // GROUP * key_room + first
+    k, v, norms = k + row * DIM, v + row * WIDTH, norms + head // GROUP * norm_room + first
+    ranks, chosen = ranks + part * _PAGE, chosen + part * _PAGE
+    to_centres += part * (_PAGE // _BLOCK)
     dims, widths = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_WIDTH)
-    query = tl.load(q + head * DIM + dims, mask=dims < DIM, other=0).to(tl.float32)
-    blocks = tl.program_id(1) * (CHUNK // _BLOCK) + tl.arange(0, CHUNK // _BLOCK)
-    place = centres + (key_head * centre_room + blocks[:, None]) * DIM + dims
-    to_centres = tl.sum(
-        query * tl.load(place, (blocks[:, None] < centre_room) & (dims < DIM), 0), 1
-    )
-    size, count, share = tl.sqrt(tl.sum(query * query)), tl.sum(read), share.to(tl.float32)
+    count, share = tl.load(counts + part), tl.load(shares + part)
+    chances += tl.load(levels + part) * (_COSINES + 1)
+    slots, step = split * GATHERED + tl.arange(0, GATHERED), splits * GATHERED
+    listed = tl.load(chosen + slots, slots < _PAGE, 0).to(tl.int32)
+    query = tl.load(q + head * DIM + dims, dims < DIM, 0).to(tl.float32)
+    size = tl.sqrt(tl.sum(query * query))
     top, total, mixed = float("-inf"), 0.0, tl.zeros((BLOCK_WIDTH,), tl.float32)
-    for start in range(0, count, GATHERED):
-        inside = start + tl.arange(0, GATHERED) < count
-        local = tl.load(chosen + start + tl.arange(0, GATHERED), inside, 0).to(tl.int32)
-        keys, sampled = first + local, inside & (tl.load(ranks + local) != ALWAYS)
-        rows = (key_head * key_room + keys)[:, None]
-        vectors = tl.load(k + rows * DIM + dims, inside[:, None] & (dims < DIM), 0)
-        values = tl.load(v + rows * WIDTH + widths, inside[:, None] & (widths < WIDTH), 0)
+    for start in range(split * GATHERED, count, step):
+        slots = start + tl.arange(0, GATHERED)
+        keys, rows, inside = listed, listed[:, None], slots < count
+        vectors = tl.load(k + (rows * DIM + dims), inside[:, None] & (dims < DIM), 0)
+        values = tl.load(v + (rows * WIDTH + widths), inside[:, None] & (widths < WIDTH), 0)
+        sampled = tl.load(ranks + keys, inside, 0) != ALWAYS
+        norm = tl.load(norms + keys, inside & (first + keys < norm_room), 1)
+        own = tl.load(to_centres + keys // _BLOCK, inside, 0)
+        listed = tl.load(chosen + slots + step, slots + step < count, 0).to(tl.int32)
         products = tl.sum(query * vectors.to(tl.float32), 1)
-        own = tl.sum(tl.where(keys[:, None] // _BLOCK == blocks, to_centres, 0), 1)
-        cosines = (products - own) / (
-            size * tl.load(norms + key_head * norm_room + keys, sampled, 1)
-        )
+        cosines = (products - own) / (size * norm)
         cosines = tl.clamp(tl.where(cosines == cosines, cosines, 0), -1, 1)
-        cells = (
-            chances + level * (_COSINES + 1) + ((cosines + 1) * (_COSINES / 2) + 0.5).to(tl.int32)
-        )
+        cells = chances + ((cosines + 1) * (_COSINES / 2) + 0.5).to(tl.int32)
         chance = share * tl.load(cells) + (1 - share) * tl.load(cells + _COSINES + 1)
         logits = products * scale - tl.where(sampled, tl.log(tl.maximum(chance, _MIN_CHANCE)), 0)
         logits = tl.where(inside, logits, float("-inf"))
@@ -168,25 +301,26 @@ def _attend(
         weights, kept = tl.exp(logits - higher), tl.exp(top - higher)
         mixed = mixed * kept + tl.sum(weights[:, None] * values.to(tl.float32), 0)
         top, total = higher, total * kept + tl.sum(weights)
-    total = tl.where(count > 0, total, 1.0)
-    tl.store(parts + part * (WIDTH + 1) + widths, mixed / total, widths < WIDTH)
-    tl.store(parts + part * (WIDTH + 1) + WIDTH, top + tl.log(total))
+    total = tl.where(total == 0, 1.0, total)
+    tl.store(parts + (part * splits + split) * WIDTH + widths, mixed / total, widths < WIDTH)
+    tl.store(sums + part * splits + split, top + tl.log(total))
 
 
-@triton.jit(do_not_specialize=["chunks"])
+@triton.jit(do_not_specialize=["count"])
 def _merge(
-    parts: tl.tensor, output: tl.tensor, chunks: int, WIDTH: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr, AT_ONCE: tl.constexpr,
+    parts: tl.tensor, sums: tl.tensor, output: tl.tensor, count: int, WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, widths = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_WIDTH)
-    top, total, mixed = -3e38, 0.0, tl.zeros((BLOCK_WIDTH,), tl.float32)  # less than any logit
-    for start in range(0, chunks, AT_ONCE):
-        chunk = start + tl.arange(0, AT_ONCE)
-        rows, inside = parts + (head * chunks + chunk) * (WIDTH + 1), chunk < chunks
-        sums = tl.load(rows + WIDTH, inside, float("-inf"))
-        each = tl.load(rows[:, None] + widths, inside[:, None] & (widths < WIDTH), 0)
-        higher = tl.maximum(top, tl.max(sums))
-        weights, kept = tl.exp(sums - higher), tl.exp(top - higher)
+    head, widths = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    top, total, mixed = -3e38, 0.0, tl.zeros((COLUMNS,), tl.float32)  # less than any logit
+    for start in range(0, count, AT_ONCE):
+        part = start + tl.arange(0, AT_ONCE)
+        rows, inside = head * count + part, part < count
+        places = parts + rows[:, None] * WIDTH + widths
+        each = tl.load(places, inside[:, None] & (widths < WIDTH), 0)
+        logs = tl.load(sums + rows, inside, float("-inf"))
+        higher = tl.maximum(top, tl.max(logs))
+        weights, kept = tl.exp(logs - higher), tl.exp(top - higher)
         mixed = mixed * kept + tl.sum(weights[:, None] * each, 0)
         top, total = higher, total * kept + tl.sum(weights)
     tl.store(

@@ -49,7 +49,7 @@ class Index:
         self.codes = Growing(3, 64)  # uint8 [batch, key heads, tables, length], aligned for a GPU
         self.norms = Growing(2)  # [batch, key heads, length], of the centred keys
         self.centres = Growing(2)  # [batch, key heads, blocks, dim]
-        # For a look-up on the CPU, which fills them: each full page's keys in the order of their
+        # For a decoding step, which fills them: each full page's keys in the order of their
         # codes, and where each code starts. Both are int16 [pages, batch, key heads, tables, ...].
         self.order, self.starts = Growing(0), Growing(0)
         self.total = self.seen = torch.zeros(())  # the sum for the next centre, and the real keys

@@ -15,11 +15,13 @@ from triton.runtime.jit import mangle_type
 
 from analyzers import LSHAttention
 from analyzers.lsh import gpu
+from analyzers.lsh.index import PAGE
 
 # Batch, heads, key heads, length, dim, the values' dim, hidden keys of the last sequence, settings.
 CASES = [
-    (1, 4, 1, 2 * gpu.CHUNK + 70, 32, 32, None, LSHAttention(20, 256, 0.1)),
-    (2, 3, 1, gpu.CHUNK + 301, 20, 12, gpu.CHUNK + 9, LSHAttention(7, 1024, 0.3, recent=5, seed=9)),
+    (1, 4, 2, 2 * PAGE + 170, 32, 32, None, LSHAttention(20, 256, 0.02)),
+    (2, 3, 1, PAGE + 301, 20, 12, PAGE + 9, LSHAttention(7, 1024, 0.05, recent=5, seed=9)),
+    (1, 1, 1, PAGE + 2, 16, 16, 3, LSHAttention(250, 4096, 0.02, recent=1)),
     (1, 2, 2, 150, 16, 16, None, LSHAttention(250, 4096, 0.2, recent=0, seed=2**40)),
     (2, 1, 1, 90, 16, 16, 90, LSHAttention(3, sample_ratio=1)),
     (1, 1, 1, 1, 8, 8, None, LSHAttention(2)),
@@ -41,6 +43,7 @@ def step(case, device, dtype):
     index, known = lsh.new_index(), max(1, length - lsh.recent)
     index.extend(k[:, :, :known], visible[:, :known] if hidden else None, q.device)
     output = gpu.decode(index, q[:, :, 0], k, v, length, visible, lsh.sample_ratio, lsh.recent, 0.2)
+    assert index.order.length == known // PAGE
     return output, partial(lsh.attend, index, q, k[:, :, :length], v[:, :, :length], mask, 0.2)
 
 
@@ -71,21 +74,22 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, hidden):
     """Which the interpreter does not show."""
     compiled = []
 
-    def compile_only(kernel, *values, **_):
+    def compile_only(kernel, *values, num_warps=4, **_):
         named = dict(zip(kernel.arg_names, values, strict=True))
         fixed = {
             p.name: named[p.name] for p in kernel.params if p.is_constexpr or named[p.name] is None
         }
         signature = {n: "constexpr" if n in fixed else mangle_type(x) for n, x in named.items()}
         source = ASTSource(kernel, signature, fixed)
-        compiled.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)))
+        target = GPUTarget("cuda", 90, 32)
+        compiled.append(triton.compile(source, target, {"num_warps": num_warps}))
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     step((1, 4, 1, 300, 128, 128, hidden, LSHAttention(100)), "cpu", torch.bfloat16)
-    assert [kernel.metadata.shared < 48 * 1024 for kernel in compiled] == [True] * 3
+    assert [kernel.metadata.shared < 48 * 1024 for kernel in compiled] == [True] * 5
 
 
 if __name__ == "__main__":
     check("cpu", torch.float32, 1e-3)
-    check("cpu", torch.float16, 2e-3, CASES[2:])
+    check("cpu", torch.float16, 2e-3, CASES[3:])
     print("matched")
