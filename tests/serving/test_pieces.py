@@ -34,6 +34,7 @@ class Rig:
         self.relay.outbox = Mock()
         self.lane = self.relay.lanes.lanes["only"] = lanes.Lane(self.relay.lanes, "only")
         self.lane.task.cancel()
+        self.relay.lanes.handle.broadcast.side_effect = TimeoutError
         connected = self.relay.listen(address := str(folder / "s"), 1)
         self.shadow = Shadow(LAYOUT, LAST + 1, BLOCK)
         for slot in range((LAST + 1) * BLOCK):
