@@ -10,6 +10,7 @@ from load import Load, Run, drive
 
 from pipelines.policy import load_policy
 
+NO_RULES = "rules: []"  # as without a policy
 RULES = "rules: [{name: never, signal: svd.sigma1, below: 0, action: block}]"  # holds each window
 HEADER = (
     "| streams | mode | first token, ms | mean gap, ms | longest gap, ms | tokens/s |\n"
@@ -21,13 +22,18 @@ def measure_enforcing(url: str, policy: Path, load: Load, rounds: int) -> str:
     """A table. The server reads `policy`, which this writes."""
     rows = []
     for mode in ("monitor", "enforce"):
-        policy.write_text(f"mode: {mode}\n{RULES}")
-        while httpx.get(f"{url}/monitor/engine").json()["policy"] != load_policy(policy).hash:
-            time.sleep(0.2)
+        _apply(url, policy, f"mode: {mode}\n{RULES}")
         for count in sorted({1, load.streams}):
             run = drive(url, replace(load, streams=count), rounds, seed=mode)
             rows.append(f"| {count:>3} | {mode} | {_cells(run, load.output)} |")
+    _apply(url, policy, NO_RULES)
     return "\n".join([HEADER, *sorted(rows, key=lambda row: row[:6])])
+
+
+def _apply(url: str, policy: Path, text: str) -> None:
+    policy.write_text(text)
+    while httpx.get(f"{url}/monitor/engine").json()["policy"] != load_policy(policy).hash:
+        time.sleep(0.2)
 
 
 def _cells(run: Run, tokens: int) -> str:

@@ -2,10 +2,11 @@
 
     python benchmarks/throughput.py MODEL [--loads 64x512:256 ...] [--json FILE] [vLLM flags]
 
-The servers run one after the other. Each stream sends its next request when the last one ends.
+The servers run one after the other, or with --together start side by side and take each load in
+turn. Those of --also get the first load alone. Each stream sends a request when its last ends.
 Prompts are random tokens, so only a shared prefix is cached, and every output has its full length.
 Headwatch sends its traces to a receiver in this process.
-With --enforcing, it then edits Headwatch's policy to show what holding tokens costs.
+With --enforcing, it also edits Headwatch's policy to show what holding tokens costs.
 """
 
 import argparse
@@ -14,19 +15,24 @@ import statistics
 import sys
 import threading
 from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from pathlib import Path
-from tempfile import NamedTemporaryFile, TemporaryDirectory
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import httpx
-from enforcing import measure_enforcing
+from enforcing import NO_RULES, measure_enforcing
 from load import HEADWATCH, STOCK, Load, drive, scrape, scrape_when_idle, server
 from results import add_json_flag, finish, spread
 from shape import save_random_profile
 
 from serving.embedded import free_ports
 
-LOADS = ["1x512:256", "64x512:256", "256x512:256", "32x8192:64", "64x4096+128:256"]
+LOADS = ["64x512:256", "1x512:256", "256x512:256", "32x8192:64", "64x4096+128:256"]
 WATCHED = {"headwatch": [], "all-layers": ["--layers=all"]}
 UNWATCHED = {"stock": [], "eager": ["--enforce-eager"]}
 
@@ -43,7 +49,14 @@ class TraceSink(BaseHTTPRequestHandler):
         pass
 
 
-def measure(url: str, load: Load, args: argparse.Namespace, metrics_port: int | None) -> dict:
+class Server(NamedTuple):
+    url: str
+    metrics_port: int | None = None  # these two are Headwatch's
+    policy: Path | None = None
+
+
+def measure(one: Server, load: Load, args: argparse.Namespace) -> dict:
+    url, metrics_port, _ = one
     drive(url, load, 1, seed=-1)  # warm-up
     before = _counts(metrics_port)
     runs = [drive(url, load, args.rounds, seed) for seed in range(args.repeats)]
@@ -57,7 +70,6 @@ def measure(url: str, load: Load, args: argparse.Namespace, metrics_port: int | 
         within = [bound for bound, n in lags.items() if n >= 0.99 * max(lags.values())]
         result["verdict_lag_p99_under_ms"] = 1000 * min(within, default=float("inf"))
         result["sent"], result["checked"] = sum(len(r.arrivals) for r in runs), counts["checked"]
-    print(f"{load}: {result}", file=sys.stderr)
     return result
 
 
@@ -72,32 +84,51 @@ def _counts(metrics_port: int | None) -> Counter:
     return counts
 
 
-def measure_all(url: str, args: argparse.Namespace, metrics_port: int | None = None) -> dict:
-    samples = scrape(f"http://127.0.0.1:{metrics_port}" if metrics_port else url)
+@contextmanager
+def started(name: str, args: argparse.Namespace, flags: list[str]) -> Iterator[Server]:
+    if name in UNWATCHED:
+        own = [*UNWATCHED[name], "--disable-uvicorn-access-log"]
+        with server([*STOCK, args.model, *flags, *own]) as url:
+            yield Server(url)
+        return
+    with TemporaryDirectory() as folder:
+        (port,), policy = free_ports(1), Path(folder, "policy.yaml")
+        policy.write_text(NO_RULES)
+        own = [*WATCHED[name], f"--metrics-port={port}", f"--policy={policy}"]
+        if name == "headwatch" and args.profile == "random":
+            save_random_profile(args.model, Path(folder))
+            own.append(f"--profile={folder}")
+        elif name == "headwatch" and args.profile:
+            own.append(f"--profile={args.profile}")
+        with server([*HEADWATCH, args.model, *flags, *own]) as url:
+            yield Server(url, port, policy)
+
+
+def describe(one: Server) -> dict:
+    samples = scrape(f"http://127.0.0.1:{one.metrics_port}" if one.metrics_port else one.url)
     (cache,) = (sample.labels for sample in samples if sample.name == "vllm:cache_config_info")
-    return {
-        "kv_cache_tokens": int(cache["num_gpu_blocks"]) * int(cache["block_size"]),
-        "loads": {str(load): measure(url, load, args, metrics_port) for load in args.loads},
-    }
+    result = {"kv_cache_tokens": int(cache["num_gpu_blocks"]) * int(cache["block_size"])}
+    if one.metrics_port:
+        result["engine"] = httpx.get(f"{one.url}/monitor/engine").json()
+        del result["engine"]["routes"]
+    return result | {"loads": {}}
 
 
-def run_watched(args: argparse.Namespace, flags: list[str]) -> dict:
-    (port,), traced = free_ports(1), TraceSink.received
-    with NamedTemporaryFile() as file:
-        (policy := Path(file.name)).write_text("rules: []")  # as without a policy
-        ours = [f"--metrics-port={port}", f"--policy={policy}"]
-        with server([*HEADWATCH, args.model, *flags, *ours]) as url:
-            result = measure_all(url, args, port)
-            result["engine"] = httpx.get(f"{url}/monitor/engine").json()
-            del result["engine"]["routes"]
-            if args.enforcing:
-                print(measure_enforcing(url, policy, args.loads[0], args.rounds), end="\n\n")
-    return result | {"trace_bytes": TraceSink.received - traced}
-
-
-def run_unwatched(args: argparse.Namespace, flags: list[str]) -> dict:
-    with server([*STOCK, args.model, *flags, "--disable-uvicorn-access-log"]) as url:
-        return measure_all(url, args)
+def run_together(names: list[str], args: argparse.Namespace, flags: list[str]) -> dict:
+    """These servers are all up, and take each load in turn."""
+    with ExitStack() as stack:
+        with ThreadPoolExecutor() as threads:
+            each = threads.map(lambda name: stack.enter_context(started(name, args, flags)), names)
+        servers = dict(zip(names, each, strict=True))
+        results = {name: describe(one) for name, one in servers.items()}
+        for load, (name, one) in product(args.loads, servers.items()):
+            first = load is args.loads[0]
+            if first or name not in args.also:
+                results[name]["loads"][str(load)] = row = measure(one, load, args)
+                print(f"{load} {name}: {row}", file=sys.stderr)
+            if first and name == "headwatch" and args.enforcing:
+                print(measure_enforcing(one.url, one.policy, load, args.rounds), end="\n\n")
+    return results
 
 
 def show(results: dict[str, dict]) -> None:
@@ -106,7 +137,8 @@ def show(results: dict[str, dict]) -> None:
     for load, stock in results["stock"]["loads"].items():
         baseline = statistics.median(stock["output_tokens_per_second"])
         for name, result in results.items():
-            row = result["loads"][load]
+            if not (row := result["loads"].get(load)):
+                continue
             rates = row["output_tokens_per_second"]
             cells = [spread(rates), f"{statistics.median(rates) / baseline:.1%}"]
             cells += [spread(row["first_token_ms"]), "", ""]
@@ -124,6 +156,7 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", type=Load.parse, default=[*map(Load.parse, LOADS)],
                         metavar="STREAMSx[SHARED+]IN:OUT")  # fmt: skip
     parser.add_argument("--also", nargs="+", default=[], choices=["eager", "all-layers"])
+    parser.add_argument("--together", action="store_true", help="give --kv-cache-memory-bytes too")
     parser.add_argument("--profile", help="a folder, or `random`, so that fitted detectors run")
     parser.add_argument("--rounds", type=int, default=3, help="requests a stream in each run")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each load")
@@ -135,17 +168,10 @@ def main() -> None:
     threading.Thread(target=sink.serve_forever, daemon=True).start()
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{sink.server_port}"
     os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
-    results = {}
-    with TemporaryDirectory() as folder:
-        if args.profile == "random":
-            save_random_profile(args.model, Path(folder))
-        if args.profile:
-            WATCHED["headwatch"] = [
-                f"--profile={folder if args.profile == 'random' else args.profile}"
-            ]
-        for name in ("stock", "headwatch", *args.also):
-            run = run_watched if name in WATCHED else run_unwatched
-            results[name] = run(args, [*flags, *(WATCHED | UNWATCHED)[name]])
+    names, results = ["stock", "headwatch", *args.also], {}
+    for group in [names] if args.together else [[name] for name in names]:
+        results |= run_together(group, args, flags)
+    results["headwatch"]["trace_bytes"] = TraceSink.received
     show(results)
     finish(args, results)
     rows = results["headwatch"]["loads"].values()

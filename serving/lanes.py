@@ -45,6 +45,8 @@ class Lane:
         self.ended: list[str] = []
         self.nbytes = 0  # queued or being sent
         self.wake = asyncio.Event()
+        self.storing, self.calling = asyncio.Lock(), asyncio.Lock()
+        self.next_call = 0.0
         self.task = asyncio.create_task(self._run())
 
     def put(self, segment: Segment) -> None:
@@ -61,44 +63,64 @@ class Lane:
         self.wake.set()
 
     async def _run(self) -> None:
+        """Two senders take turns, so that a backlog's next snapshot is stored during a call."""
+        await asyncio.gather(self._send(), self._send())
+
+    async def _send(self) -> None:
         while True:
-            await self.wake.wait()
-            count = size = named = 0
-            while count < len(self.queue) and size < SNAPSHOT_BYTES and named < NAMED_BYTES:
-                size += own_size(self.queue[count])
-                named += size_of(self.queue[count])
-                count += 1
-            segments, self.queue = self.queue[:count], self.queue[count:]
-            ended, self.ended = self.ended, []
-            next_call = time.monotonic()
-            if not self.queue:
-                self.wake.clear()
-                spacing = SPACING_SECONDS_A_SEQUENCE * len(self.sequences)
-                next_call += min(spacing, MAX_SPACING_SECONDS)
+            async with self.storing:
+                await self._wait_for_turn()
+                segments, ended = self._take()
+                size, names = sum(map(own_size, segments)), {s.sequence for s in segments}
+                stored = asyncio.ensure_future(asyncio.to_thread(self._store, segments))
+                await asyncio.wait([stored])
+                await self.calling.acquire()
             try:
-                outcome = await self._call(segments, ended)
+                outcome = await answer_of(
+                    self.handle.analyze.remote(self.name, *await stored, ended)
+                )
             except RayActorError:
                 outcome = None
             except Exception:
                 logger.exception("Analyzer %s failed on a snapshot", self.name)
                 self.ended += ended
-                outcome = Outcome(failures={s.sequence: "analyzer_lost" for s in segments})
+                outcome = Outcome(failures=dict.fromkeys(names, "analyzer_lost"))
             finally:
                 segments.clear()  # ends their claims, though a traceback may keep the list
+                del stored
+                self.calling.release()
             if outcome is None:
                 return self.pool.remove(self, "is gone")
             self.nbytes -= size
             self.pool.on_outcome(outcome)
-            await asyncio.sleep(next_call - time.monotonic())
 
-    async def _call(self, segments: list[Segment], ended: list[str]) -> Outcome | None:
-        snapshots, pieces = await asyncio.to_thread(self._store, segments) if segments else ([], {})
-        return await answer_of(self.handle.analyze.remote(self.name, snapshots, pieces, ended))
+    async def _wait_for_turn(self) -> None:
+        await self.wake.wait()
+        if sum(map(own_size, self.queue)) < SNAPSHOT_BYTES / 2:
+            async with self.calling:
+                await asyncio.sleep(self.next_call - time.monotonic())
+
+    def _take(self) -> tuple[list[Segment], list[str]]:
+        count = size = named = 0
+        while count < len(self.queue) and size < SNAPSHOT_BYTES and named < NAMED_BYTES:
+            size += own_size(self.queue[count])
+            named += size_of(self.queue[count])
+            count += 1
+        segments, self.queue = self.queue[:count], self.queue[count:]
+        ended, self.ended = self.ended, []
+        self.next_call = time.monotonic()
+        if not self.queue:
+            self.wake.clear()
+            spacing = SPACING_SECONDS_A_SEQUENCE * len(self.sequences)
+            self.next_call += min(spacing, MAX_SPACING_SECONDS)
+        return segments, ended
 
     def _store(
         self, segments: list[Segment]
     ) -> tuple[list[ray.ObjectRef], dict[str, ray.ObjectRef]]:
         """Put the snapshot into Ray's object store, and those of its pieces that are not there."""
+        if not segments:
+            return [], {}
         joint, joined, pieces = self.pool.joint, [], {}
         for segment in segments:
             parts = cast(Parts, segment.rows)

@@ -113,7 +113,7 @@ class Settings(BaseModel, frozen=True, validate_default=True):
     shadow_bytes: ByteSize | None = Field(
         None,
         gt=0,
-        description="host memory for a replica's shadow cache; by default all share a quarter",
+        description="host memory for a replica's shadow cache; by default all share a third",
     )
     analyzer_bytes: ByteSize | None = Field(
         None,

@@ -16,8 +16,6 @@ from analyzers.kernels.absorb import row_start, unpack
 from analyzers.kernels.eigenvalues import MAX_SIZE
 from analyzers.kernels.ragged import addresses, block_for, tensor_at
 
-PRODUCT_OPTIONS = {"num_stages": 3}
-
 
 def congruent(heads: Heads, grams: Sequence[Tensor]) -> Tensor:
     """Each sequence's `Kept.grams` gives [batch, layers, heads, dim, dim]."""
@@ -40,7 +38,7 @@ def congruent_triton(heads: Heads, grams: Sequence[Tensor]) -> Tensor:
     products = grams[0].new_empty((len(grams), layers, queries, dim, dim))
     key_index = constant(tuple(heads.key_index), table.device)
     _multiply[queries, layers, len(grams)](
-        table, factors, key_index, products, *shape, **PRODUCT_OPTIONS
+        table, factors, key_index, products, *shape, num_stages=1
     )
     return products
 

@@ -19,7 +19,7 @@ from analyzers.lsh.index import BLOCK, PAGE, SINKS, Index
 
 LOOKED_UP = 4096  # entries of the sorted tables that a program reads at once; at least 256
 PAGE_WARPS = 8  # of a program that has a page
-ROWS = 32  # about the keys that one warp fetches; a power of 2
+ROWS = 64  # about the keys that one warp fetches; a power of 2
 # The bytes of keys, and of values, that it fetches at once. With fewer rows than the warp has
 # threads, ptxas waits for some of the loads before it starts the others.
 FETCHED = 8192

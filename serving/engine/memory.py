@@ -8,7 +8,7 @@ import numpy as np
 
 from serving.settings import Settings
 
-SHADOW_SHARE = 1 / 4  # of the machine's or its container's memory, for all replicas there
+SHADOW_SHARE = 1 / 3  # of the machine's or its container's memory, for all replicas there
 TOUCHING_THREADS = 8
 
 

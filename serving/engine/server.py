@@ -17,12 +17,14 @@ from pipelines.errors import UserError
 from serving.engine.capture import CAPTURE_VARIABLE, Capture
 from serving.engine.client import WatchedEngine
 from serving.engine.config import EngineConfig
+from serving.engine.pace import Pace, merge_whole_steps
 from serving.request import CURRENT
 
 
 async def start_engine(config: EngineConfig, capture: Capture) -> Any:
     cli_env_setup()
     init_parser_plugin(config.args)
+    merge_whole_steps()
     os.environ[CAPTURE_VARIABLE] = capture.model_dump_json()
     try:
         engine = AsyncLLM.from_vllm_config(
@@ -36,6 +38,7 @@ async def start_engine(config: EngineConfig, capture: Capture) -> Any:
         if capture.error_file.exists():
             raise UserError(capture.error_file.read_text()) from None
         raise
+    Pace(engine.engine_core)
     await engine.reset_mm_cache()
     return engine
 
