@@ -1,17 +1,31 @@
 """The engine's workers as one source of rows. Under tensor parallelism each has some heads."""
 
+import os
 import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import torch
 
-from pipelines.snapshot import Layout, Segment, as_buffer, decode
-from pipelines.wire import Wire
+from pipelines.snapshot import Layout, Segment, as_buffer
+from serving.arena import ReplicaArena
 from serving.pieces import Claim
+
+
+class Notice(NamedTuple):
+    """What a worker says of a segment. With neither a place nor a key, its rows are lost."""
+
+    sequence: str
+    start: int
+    place: range = range(0)  # in the worker's arena
+    shared: str | None = None
 
 
 class Parts(list[pa.Buffer]):
@@ -60,27 +74,49 @@ class Joint:
 
 
 def listen(
-    address: str, ranks: int, take: Callable[[int, Segment | Exception], object]
+    address: str,
+    ranks: int,
+    take: Callable[[int, list[Segment] | Exception], object],
+    brief: Callable[[Notice], bool] = lambda _: False,
 ) -> Future[Joint]:
-    """Threads pass each rank's segments to `take`, and at last why no more will come."""
+    """Threads pass each rank's segments to `take`, and at last why no more will come.
+
+    Rows that are needed for a `brief` time stay in their arena. The rest are copied out of it.
+    """
     listener, joint = socket.create_server(address, family=socket.AF_UNIX), Future[Joint]()
 
     def accept() -> None:
         with listener:
-            streams = [pa.ipc.open_stream(Wire(listener.accept()[0])) for _ in range(ranks)]
-        streams.sort(key=lambda stream: Layout.from_schema(stream.schema).heads.heads)
-        joint.set_result(Joint([Layout.from_schema(stream.schema) for stream in streams]))
-        for rank, stream in enumerate(streams):
-            threading.Thread(target=read, args=(rank, stream), name="rows", daemon=True).start()
+            workers = [_Worker(listener.accept()[0]) for _ in range(ranks)]
+        workers.sort(key=lambda worker: worker.layout.heads.heads)
+        joint.set_result(Joint([worker.layout for worker in workers]))
+        for rank, worker in enumerate(workers):
+            threading.Thread(target=read, args=(rank, worker), name="rows", daemon=True).start()
 
-    def read(rank: int, stream: pa.RecordBatchStreamReader) -> None:
+    def read(rank: int, worker: _Worker) -> None:
         try:
-            for batch in stream:
-                for segment in decode(batch):
-                    take(rank, segment)
-            raise ConnectionError("the engine's worker has stopped")
+            while True:
+                take(rank, [worker.open(each, brief(each)) for each in worker.connection.recv()])
+        except EOFError:
+            take(rank, ConnectionError("the engine's worker has stopped"))
         except Exception as error:
             take(rank, error)
 
     threading.Thread(target=accept, name="ranks", daemon=True).start()
     return joint
+
+
+class _Worker:
+    """The replica's end of a `Shipper`."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self.connection = Connection(end.detach())
+        self.layout: Layout = self.connection.recv()
+        self.arena = ReplicaArena(file := recv_handle(self.connection), self.layout.row_bytes)
+        os.close(file)
+
+    def open(self, notice: Notice, in_place: bool) -> Segment:
+        rows = self.arena.borrow(notice.place) if notice.place else None
+        if rows is not None and not in_place:
+            rows = pa.py_buffer(np.copy(rows))
+        return Segment(notice.sequence, notice.start, rows, shared=notice.shared)

@@ -80,7 +80,7 @@ class Relay:
     def listen(self, address: str, count: int) -> asyncio.Task[Layout]:
         """The task ends once so many workers have connected, which they do as the engine starts."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
-        joint = ranks.listen(address, count, lambda rank, rows: soon(self._take_rows, rank, rows))
+        joint = ranks.listen(address, count, lambda *a: soon(self._take_batch, *a), self._brief)
 
         async def connected() -> Layout:
             await self.lanes.prepare(await asyncio.wrap_future(joint))
@@ -89,11 +89,18 @@ class Relay:
 
         return asyncio.create_task(connected())
 
-    def _take_rows(self, rank: int, segment: Segment | Exception) -> None:
-        if isinstance(segment, Exception):
-            if not isinstance(segment, OSError):  # as when the engine ends, which says why
-                logger.error("No more rows come from the worker", exc_info=segment)
-            return
+    def _brief(self, notice: ranks.Notice) -> bool:
+        """Kept pieces, and rows that wait for a disk, must not take the arena from the rest."""
+        return not (notice.shared or (self.recorder and notice.sequence in self.recorder.running))
+
+    def _take_batch(self, rank: int, batch: list[Segment] | Exception) -> None:
+        if isinstance(batch, list):
+            for segment in batch:
+                self._take_rows(rank, segment)
+        elif not isinstance(batch, OSError):  # as when the engine ends, which says why
+            logger.error("No more rows come from the worker", exc_info=batch)
+
+    def _take_rows(self, rank: int, segment: Segment) -> None:
         self.shipped.inc(size_of(segment))
         pieces, key = self.pieces[rank], segment.shared
         if key and not segment.sequence:

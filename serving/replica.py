@@ -81,7 +81,7 @@ class Replica:
                 layers=config.layers,
                 heads=config.heads,
                 interval=settings.interval,
-                ring_bytes=settings.queue_bytes,
+                arena_bytes=settings.queue_bytes,
                 kept_bytes=int(settings.queue_bytes * KEPT_SHARE),
                 shadow_bytes=shadow_budget(settings),
                 folder=Path(folder),

@@ -15,7 +15,7 @@ class Capture(BaseModel, frozen=True):
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     interval: int
-    ring_bytes: int  # this and the next two are for all ranks together
+    arena_bytes: int  # this and the next two are for all ranks together
     kept_bytes: int = 0  # of shared pieces, in the relay
     shadow_bytes: int | None = None  # no limit
     folder: Path  # private to the replica

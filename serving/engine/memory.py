@@ -1,6 +1,7 @@
 """Host memory for rows: how much the shadow cache may take, and large arrays of it."""
 
 import mmap
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -9,7 +10,9 @@ import numpy as np
 from serving.settings import Settings
 
 SHADOW_SHARE = 1 / 3  # of the machine's or its container's memory, for all replicas there
-TOUCHING_THREADS = 8
+THREADS = 4  # one copies about as fast as a GPU prefills, and a row is copied twice
+PART_BYTES = 8 * 2**20  # at least, for a thread
+_POOL = ThreadPoolExecutor(THREADS, "copy")
 
 
 def shadow_budget(settings: Settings) -> int:
@@ -22,8 +25,15 @@ def shadow_budget(settings: Settings) -> int:
 
 def touch(array: np.ndarray) -> None:
     """Take its memory now. A page's first write can be slower than a GPU makes rows."""
-    with ThreadPoolExecutor(TOUCHING_THREADS) as threads:
-        list(threads.map(lambda part: part.fill(0), np.array_split(array, TOUCHING_THREADS)))
+    in_parts(lambda part: part.fill(0), array)
+
+
+def in_parts(work: Callable[..., object], *arrays: np.ndarray) -> None:
+    """Call `work` on arrays of one length, or side by side on parts of them if they are large."""
+    if (count := min(THREADS, sum(array.nbytes for array in arrays) // PART_BYTES)) < 2:
+        work(*arrays)
+    else:
+        list(_POOL.map(work, *(np.array_split(array, count) for array in arrays)))
 
 
 def lazy_bytes(count: int, width: int) -> np.ndarray:

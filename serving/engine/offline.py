@@ -49,7 +49,7 @@ class OfflineEngine(ExitStack):
         self.tokenizer = self.renderer.get_tokenizer()
         self.template = load_chat_template(self.config.args.chat_template)
         self.max_length: int = self.config.vllm.model_config.max_model_len
-        self.arrivals: SimpleQueue[tuple[int, Segment | Exception]] = SimpleQueue()
+        self.arrivals: SimpleQueue[tuple[int, list[Segment] | Exception]] = SimpleQueue()
         self.requests = 0
         self.engine: Any = None
 
@@ -121,12 +121,13 @@ class OfflineEngine(ExitStack):
             yield Captured(joint.layout, token_ids, torch.cat(rows))
 
     def _receive(self, backlogs: dict[str, Backlog]) -> None:
-        rank, segment = self.arrivals.get(timeout=WAIT_SECONDS)
-        if isinstance(segment, Exception):
-            raise segment
-        if segment.rows is None:
-            raise UserError("the rows outgrew the queue: raise HEADWATCH_QUEUE_BYTES")
-        backlogs[segment.sequence].add(rank, segment.start, segment.rows)
+        rank, batch = self.arrivals.get(timeout=WAIT_SECONDS)
+        if isinstance(batch, Exception):
+            raise batch
+        for segment in batch:
+            if segment.rows is None:
+                raise UserError("the rows outgrew the queue: raise HEADWATCH_QUEUE_BYTES")
+            backlogs[segment.sequence].add(rank, segment.start, segment.rows)
 
     def start(self) -> None:
         if self.engine:
@@ -138,7 +139,7 @@ class OfflineEngine(ExitStack):
                 layers=config.layers,
                 heads=config.heads,
                 interval=1,
-                ring_bytes=self.settings.queue_bytes,
+                arena_bytes=self.settings.queue_bytes,
                 shadow_bytes=shadow_budget(self.settings),
                 folder=Path(folder),
             )

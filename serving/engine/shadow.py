@@ -2,7 +2,7 @@
 
 It is paged like the KV cache and indexed by the same slots, which makes batching, chunked prefill,
 preemption and the prefix cache work by construction. NumPy does the copying, as it needs neither
-the interpreter's lock nor a team of threads for it.
+the interpreter's lock nor the model's threads for it.
 """
 
 from hashlib import blake2b
@@ -10,7 +10,7 @@ from hashlib import blake2b
 import numpy as np
 
 from pipelines.snapshot import Layout
-from serving.engine.memory import lazy_bytes
+from serving.engine.memory import in_parts, lazy_bytes
 
 
 class Shadow:
@@ -27,12 +27,14 @@ class Shadow:
         self.writes = np.zeros(blocks + 1, np.int64)  # to each block, ever; alike in all ranks
 
     def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
-        self.cells[self._cells(slots)] = rows.reshape(slots.size, -1)
+        in_parts(self.cells.__setitem__, self._cells(slots), rows.reshape(slots.size, -1))
         np.add.at(self.writes, slots.ravel() // self.block_size, 1)
 
     def read(self, slots: np.ndarray, rows: np.ndarray) -> None:
-        # The default mode would copy twice.
-        self.cells.take(self._cells(slots), 0, rows.reshape(slots.size, -1), mode="clip")
+        def take(cells: np.ndarray, target: np.ndarray) -> None:
+            self.cells.take(cells, 0, target, mode="clip")  # the default mode would copy twice
+
+        in_parts(take, self._cells(slots), rows.reshape(slots.size, -1))
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         """Each is a source and a target."""

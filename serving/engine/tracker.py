@@ -40,6 +40,7 @@ class Tracker:
 
     def before_forward(self, step: Any) -> None:
         """Save the rows of sequences that have lost their blocks, which this step may overwrite."""
+        self.shipper.arena.reclaim()
         for request in step.preempted_req_ids or ():
             if tracked := self.tracked.get(request):
                 self._ship(tracked)
@@ -53,6 +54,7 @@ class Tracker:
         self.shipper.flush()
 
     def after_forward(self, step: Any) -> None:
+        self.shipper.arena.reclaim()
         scheduled, running = step.num_scheduled_tokens, step.scheduled_cached_reqs
         for new in step.scheduled_new_reqs:  # a preempted request comes back as new
             if tracked := self.tracked.get(new.req_id) or self._track(new):
@@ -87,7 +89,8 @@ class Tracker:
         if tracked.computed <= tracked.shipped:
             return
         self._ship_pieces(tracked)
-        if tracked.shared <= (start := tracked.shipped) < tracked.computed:
+        start = tracked.shipped
+        if tracked.shared <= start < tracked.computed and self.shipper.arena.room:
             shadow = self.shipper.shadow
             slots = shadow.slots(self._blocks(tracked, start, tracked.computed))
             slots = slots[start % shadow.block_size :][: tracked.computed - start]

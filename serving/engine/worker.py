@@ -106,11 +106,11 @@ class CapturingWorker(Worker):
         self.staging = staging
         capture = self.capture
         self.shadow = Shadow(self.layout, kv_cache_config.num_blocks, block_size, capture.salt)
-        ring_bytes, kept_bytes = map(self._own_share, (capture.ring_bytes, capture.kept_bytes))
-        shipper = Shipper(self.layout, self.shadow, ring_bytes, capture.address, kept_bytes)
+        arena_bytes, kept_bytes = map(self._own_share, (capture.arena_bytes, capture.kept_bytes))
+        shipper = Shipper(self.layout, self.shadow, arena_bytes, capture.address, kept_bytes)
         if not current_platform.is_cpu():
             touch(self.shadow.blocks)
-            touch(shipper.ring)
+            touch(shipper.arena.rows)
         self.tracker = Tracker(shipper, tables, capture.interval)
 
     def compile_or_warm_up_model(self) -> Any:

@@ -1,5 +1,3 @@
-import socket
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -12,7 +10,6 @@ import torch
 from analyzers.heads import Heads
 from pipelines.analysis import Analysis
 from pipelines.snapshot import Layout, Segment, as_buffer, decode, encode, window_end
-from pipelines.wire import Wire
 
 HEADS = Heads(
     layers=(3, 7),
@@ -65,45 +62,6 @@ def test_a_snapshot_keeps_every_field_and_copies_no_rows(dtype):
     assert rows.data_ptr() == segments[1].rows.address
     [merged] = snapshot.combine_chunks().to_batches()
     assert plain(decode(merged.slice(1))) == plain(segments[1:])
-
-
-def transmit(write):
-    """The layout and segments read from a socket to which `write` sends from another thread."""
-
-    def send():
-        with sender:
-            write(Wire(sender))
-
-    sender, receiver = socket.socketpair()
-    with ThreadPoolExecutor(1) as thread, receiver:
-        sent = thread.submit(send)
-        reader = pa.ipc.open_stream(Wire(receiver))
-        segments = [segment for batch in reader for segment in decode(batch)]
-        sent.result()
-    return Layout.from_schema(reader.schema), segments
-
-
-@each_dtype
-def test_snapshots_larger_than_a_socket_buffer_cross_the_wire(dtype):
-    layout, segments = example(dtype, length=30_000)
-
-    def write(wire):
-        writer = pa.ipc.new_stream(wire, layout.to_schema())
-        for _ in range(2):
-            writer.write_table(encode(layout.to_schema(), segments))
-
-    received_layout, received = transmit(write)
-    assert received_layout == layout
-    assert plain(received) == 2 * plain(segments)
-
-
-def test_a_sender_that_dies_within_a_snapshot_is_an_error():
-    layout, segments = example("float32")
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, layout.to_schema()) as writer:
-        writer.write_table(encode(layout.to_schema(), segments[:2]))
-    with pytest.raises(OSError, match="bytes for message body"):
-        transmit(lambda wire: wire.write(sink.getvalue()[:-200]))
 
 
 def test_other_data_and_newer_formats_are_refused():

@@ -3,31 +3,22 @@
 The tolerance of singular values in bfloat16 would hide a lost or misplaced row. This does not.
 """
 
-import asyncio
 import os
 import random
-import socket
 import subprocess
 import sys
-import threading
-from collections import defaultdict
 
-import pyarrow as pa
 import pytest
 import torch
 from prometheus_client import REGISTRY
-from vllm import SamplingParams
 
-from pipelines.snapshot import Layout, decode
-from pipelines.wire import Wire
 from serving.engine.capture import Capture
 from serving.engine.config import configure
-from serving.engine.server import start_engine
 from serving.engine.tap import Target, write_rows_torch, write_rows_triton
-from serving.engine.tracker import TAG
 from serving.settings import Settings
 from tests.oracle import Oracle
-from tests.serving.harness import save_tiny_model, wait_until
+from tests.serving.engine import DEVICES, run_load
+from tests.serving.harness import save_tiny_model
 
 LAYERS, HEADS, KEY_HEADS = (0, 3), (0, 2, 3), (0, 1)
 FLAGS = (
@@ -35,41 +26,7 @@ FLAGS = (
     *("--block-size=16", "--num-gpu-blocks-override=48"),
     *("--gpu-memory-utilization=0.05", "--kv-cache-memory-bytes=100000000"),
 )
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def collect(listener, rows, layouts):
-    stream = pa.ipc.open_stream(Wire(listener.accept()[0]))
-    layouts.append(layout := Layout.from_schema(stream.schema))
-    for batch in stream:
-        for segment in decode(batch):
-            rows[segment.sequence] += enumerate(layout.tensor(segment.rows), segment.start)
-
-
-async def generate(engine, name, prompt, length):
-    tag = {TAG: name} if name else None
-    params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, extra_args=tag)
-    async for output in engine.generate({"prompt_token_ids": prompt}, params, name or "untagged"):
-        last = output
-    return last
-
-
-async def run_load(config, capture):
-    """Odd batch sizes, which graphs pad; chunks; a shared prefix; more tokens than fit."""
-    engine, draw = await start_engine(config, capture), random.Random(0)
-    try:
-        prefix = draw.choices(range(10, 500), k=70)
-        await generate(engine, None, prefix, 2)
-        prompts = [prefix * (i < 3) + draw.choices(range(10, 500), k=1 + 7 * i) for i in range(19)]
-        calls = (generate(engine, f"s{i}", p, 20 + 4 * i) for i, p in enumerate(prompts))
-        outputs = await asyncio.gather(*calls)
-        await generate(engine, "last", prefix, 1)  # rows leave in order, so it marks the end
-        (description,) = await engine.collective_rpc("describe_engine")
-        return engine, outputs, description
-    except BaseException:
-        engine.shutdown()
-        raise
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -80,16 +37,14 @@ def test_every_position_leaves_once_and_is_right(device, tmp_path):
     model = save_tiny_model(tmp_path / "tiny", dtype)
     flags = (*FLAGS, f"--dtype={str(dtype).removeprefix('torch.')}")
     config = configure(Settings(model=model, vllm_flags=flags))
-    # The ring holds far fewer rows than pass through it.
-    capture = Capture(layers=LAYERS, heads=HEADS, interval=8, ring_bytes=2**21, folder=tmp_path)
-    rows, layouts = defaultdict(list), []
-    with socket.create_server(capture.address, family=socket.AF_UNIX) as listener:
-        threading.Thread(target=collect, args=(listener, rows, layouts), daemon=True).start()
-        engine, outputs, description = asyncio.run(run_load(config, capture))
-        try:
-            wait_until(lambda: "last" in rows)
-        finally:
-            engine.shutdown()
+    # The arena holds far fewer rows than pass through it.
+    capture = Capture(layers=LAYERS, heads=HEADS, interval=8, arena_bytes=2**21, folder=tmp_path)
+    # Odd batch sizes, which graphs pad; chunks; a shared prefix; more tokens than fit.
+    prefix = (draw := random.Random(0)).choices(range(10, 500), k=70)
+    prompts = [prefix * (i < 3) + draw.choices(range(10, 500), k=1 + 7 * i) for i in range(19)]
+    outputs, rows, layout, description = run_load(
+        config, capture, prefix, prompts, range(20, 96, 4)
+    )
 
     labels = {"engine": "0", "model_name": model}
     assert REGISTRY.get_sample_value("vllm:num_preemptions_total", labels) > 0
@@ -114,7 +69,7 @@ def test_every_position_leaves_once_and_is_right(device, tmp_path):
         # A row's neighbour in its place would be far outside the tolerance.
         shifted = (expected[1:] - expected[:-1]).norm(dim=-1) / expected[1:].norm(dim=-1)
         assert shifted.flatten(1).amax(1).min() > 2 * tolerance
-    for measured in layouts[0].heads.rotary.frequencies:
+    for measured in layout.heads.rotary.frequencies:
         assert measured == pytest.approx([10_000 ** (-i / 32) for i in range(32)], abs=1e-4)
 
 

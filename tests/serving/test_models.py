@@ -1,8 +1,6 @@
 """Other architectures and caches: rows and spectra of tiny seeded models, against transformers."""
 
-import asyncio
 import random
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +9,12 @@ import torch
 from transformers import Gemma3TextConfig, LlamaConfig, OPTConfig, Qwen3NextConfig
 
 from analyzers import singular_values
-from serving import ranks
 from serving.engine.capture import Capture
 from serving.engine.config import configure
-from serving.engine.server import start_engine
 from serving.settings import Settings
 from tests.oracle import Oracle, exact_singular_values
-from tests.serving.harness import SHAPE, save_tiny_model, wait_until
-from tests.serving.test_capture import DEVICES, generate
+from tests.serving.engine import DEVICES, run_load
+from tests.serving.harness import SHAPE, save_tiny_model
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LINEAR_SHAPE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
@@ -58,21 +54,6 @@ CASES = {
 }
 
 
-async def run_load(config, capture):
-    engine, draw = await start_engine(config, capture), random.Random(0)
-    try:
-        prefix = draw.choices(range(10, 500), k=200)
-        await generate(engine, None, prefix, 2)
-        prompts = [prefix * (i < 2) + draw.choices(range(10, 500), k=1 + 30 * i) for i in range(5)]
-        calls = (generate(engine, f"s{i}", prompt, 12 + i) for i, prompt in enumerate(prompts))
-        outputs = await asyncio.gather(*calls)
-        await generate(engine, "last", [10], 1)
-        return engine, outputs
-    except BaseException:
-        engine.shutdown()
-        raise
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
 def test_rows_and_spectra(name, device, tmp_path):
@@ -89,26 +70,20 @@ def test_rows_and_spectra(name, device, tmp_path):
     )
     assert config.layers == case.layers
     capture = Capture(
-        layers=config.layers, heads=config.heads, interval=8, ring_bytes=2**24, folder=tmp_path
+        layers=config.layers, heads=config.heads, interval=8, arena_bytes=2**24, folder=tmp_path
     )
-    segments = defaultdict(list)
-    joint = ranks.listen(
-        capture.address, 1, lambda _, s: segments[getattr(s, "sequence", "")].append(s)
-    )
-    engine, outputs = asyncio.run(run_load(config, capture))
-    try:
-        wait_until(lambda: "last" in segments)
-    finally:
-        engine.shutdown()
+    prefix = (draw := random.Random(0)).choices(range(10, 500), k=200)
+    prompts = [prefix * (i < 2) + draw.choices(range(10, 500), k=1 + 30 * i) for i in range(5)]
+    outputs, shipped, layout, _ = run_load(config, capture, prefix, prompts, range(12, 17))
 
     assert outputs[0].num_cached_tokens > 0
-    layout, oracle = joint.result().layout, Oracle(model)
+    oracle = Oracle(model)
     for i, output in enumerate(outputs):
         prompt, generated = output.prompt_token_ids, list(output.outputs[0].token_ids)
         logprobs = oracle.logprobs(prompt, generated)
         shortfall = logprobs.amax(-1) - logprobs[range(len(generated)), generated]
         assert shortfall.max() < (1e-3 if exact and not case.flags else 0.5)
-        rows = torch.cat([layout.tensor(segment.rows) for segment in segments[f"s{i}"]])
+        rows = torch.stack([row for _, row in shipped[f"s{i}"]])
         by_layer = oracle.qk([*prompt, *generated[:-1]], case.layers)
         for place, (q, k, scale) in enumerate(by_layer.values()):
             q = q * scale / layout.heads.scales[place]  # transformers' OPT scales its queries first

@@ -29,7 +29,7 @@ ROW = LAYOUT.row_bytes
 class Rig:
     """A slot's row starts as its number. No analyzer takes anything from the lane."""
 
-    async def start(self, folder, queue_rows=1000, ring_rows=1000):
+    async def start(self, folder, queue_rows=1000, arena_rows=1000):
         self.relay = Relay(Mock(), Mock(), queue_rows * ROW)
         self.relay.outbox = Mock()
         self.lane = self.relay.lanes.lanes["only"] = lanes.Lane(self.relay.lanes, "only")
@@ -39,7 +39,7 @@ class Rig:
         self.shadow = Shadow(LAYOUT, LAST + 1, BLOCK)
         for slot in range((LAST + 1) * BLOCK):
             self.write(slot, slot)
-        sizes = ring_rows * ROW, address, KEPT * PIECE * ROW
+        sizes = arena_rows * ROW, address, KEPT * PIECE * ROW
         self.tracker = Tracker(shipper.Shipper(LAYOUT, self.shadow, *sizes), [0], 4)
         await connected
         return self
@@ -63,8 +63,7 @@ class Rig:
         before = self.relay.shipped._value.get()
         self.tracker.after_forward(step)
         async with asyncio.timeout(30):
-            ring = self.tracker.shipper
-            while ring.sent < ring.put or not (sequence.backlog.cut == length or sequence.reason):
+            while not (sequence.backlog.cut == length or sequence.reason):
                 await asyncio.sleep(0.001)
         return (self.relay.shipped._value.get() - before) / ROW
 
@@ -154,18 +153,30 @@ def test_a_prefix_longer_than_what_is_kept_shares_its_start(run):
     run(test)
 
 
-def test_a_piece_waits_for_room_and_does_not_wrap(run):
+def test_kept_pieces_leave_the_arena_and_other_rows_stay_until_they_are_released(run):
     async def test(rig):
-        ring, blocks = rig.tracker.shipper, np.array([[2], [3]])
-        assert ring.ship("a", 0, np.arange(8)[:, None]) == 8
-        ring.sent = 3
-        assert not ring.ship_piece("b", 0, blocks)
-        ring.sent = 4
-        assert ring.ship_piece("b", 0, blocks)
-        assert LAYOUT.tensor(ring.batch[-1].rows)[:, 0, 0, 0].tolist() == [4, 5, 6, 7]
-        assert ring.ship("a", 8, np.arange(8)[:, None]) == 0
+        arena = rig.tracker.shipper.arena
+        for _ in range(3):
+            await rig.request(0, 1, 2)
+        arena.reclaim()
+        assert arena.room == 10 - 3 * 3
+        assert not rig.tracker.shipper.ship_piece("late", 0, np.array([[4], [5]]))
+        rig.release()
+        assert await rig.request(4, 5) == 5
+        assert rig.values() == [8, 9, 10, 11]
 
-    run(test, ring_rows=10)
+    run(test, arena_rows=10)
+
+
+def test_rows_that_wait_for_a_disk_leave_the_arena(run):
+    async def test(rig):
+        rig.relay.recorder = Mock(running={"s0": None})
+        await rig.request(0)
+        await rig.request(1)
+        (arena := rig.tracker.shipper.arena).reclaim()
+        assert (rig.relay.recorder.put.call_count, arena.room) == (2, 10 - 3)
+
+    run(test, arena_rows=10)
 
 
 @pytest.mark.parametrize(
