@@ -1,6 +1,6 @@
 """Where an analyzer's time on the GPU goes, and each kernel's share of the GPU's peak.
 
-    python benchmarks/kernels.py [--sequences 16] [--prompt 512] [--json FILE]
+    python benchmarks/gpu_kernels.py [--sequences 16] [--prompt 512] [--json FILE]
 
 Sequences of the 8B shape go from their prompts through 256 tokens of output under torch's profiler.
 The peaks are measured here too. A kernel is credited with the least work that its result needs.
