@@ -14,15 +14,13 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from analyzers.compiled import CARRIERS, compiled, parallel, use_torch_threads, widen
 from analyzers.lsh import sampling
 from analyzers.lsh.index import BLOCK, PAGE, Index
 from analyzers.lsh.sampling import COSINES, KEY_STEP, MIN_CHANCE
 
-# NumPy has no bfloat16, and Numba no float16, so each travels as a kind of integer.
-CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
 AHEAD = 8  # rows that are on their way from memory
 ALWAYS = 255  # in place of a count of collisions
-compiled = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 def decode(
@@ -58,26 +56,6 @@ def decode(
     return output
 
 
-def use_torch_threads() -> None:
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    if torch.get_num_threads() != threads:  # as it starts, Numba resets the OpenMP that they share
-        torch.set_num_threads(threads)
-
-
-@intrinsic
-def _widen(_: Any, carrier: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (value,), word = arguments, ir.IntType(32)
-        if carrier == types.uint16:
-            return builder.bitcast(builder.shl(builder.zext(value, word), word(16)), ir.FloatType())
-        if carrier == types.int16:
-            return builder.fpext(builder.bitcast(value, ir.HalfType()), ir.FloatType())
-        return value
-
-    return types.float32(carrier), generate
-
-
 @intrinsic
 def _prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -100,7 +78,7 @@ def _fetch(rows: Any, row: int) -> None:
 def _dot(query: Any, rows: Any, row: int) -> Any:
     total = np.float32(0)
     for i in range(len(query)):
-        total += query[i] * _widen(rows[row, i])
+        total += query[i] * widen(rows[row, i])
     return total
 
 
@@ -166,10 +144,10 @@ def _mix(output: Any, logits: Any, chosen: Any, values: Any) -> None:
             _fetch(values, chosen[min(n + AHEAD, len(chosen) - 1)])
             weight = weights[n]
             for i in range(len(output)):
-                output[i] += weight * _widen(values[key, i])
+                output[i] += weight * widen(values[key, i])
 
 
-@numba.njit(cache=True, parallel=True, error_model="numpy")
+@parallel
 def _decode(
     output: Any, q: Any, hashed: Any, k: Any, v: Any, order: Any, starts: Any, codes: Any,
     norms: Any, centres: Any, visible: Any, exact: Any, room: Any, chances: Any,

@@ -131,8 +131,8 @@ def test_a_step_from_the_sorted_tables_equals_the_reference(dtype, settings, mon
 
 def test_numba_takes_torchs_count_of_threads_and_leaves_it_alone():
     code = (
-        "import numba, torch; from analyzers.lsh import cpu; torch.set_num_threads(2);"
-        "cpu.use_torch_threads(); print(torch.get_num_threads(), numba.get_num_threads())"
+        "import numba, torch; from analyzers import compiled; torch.set_num_threads(2);"
+        "compiled.use_torch_threads(); print(torch.get_num_threads(), numba.get_num_threads())"
     )
     env = os.environ | {"NUMBA_NUM_THREADS": "5"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env).split() == [b"2", b"2"]

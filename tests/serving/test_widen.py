@@ -6,7 +6,7 @@ from serving.engine.cpu import widen
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("tokens", [(1,), (4,), (2, 20)])
+@pytest.mark.parametrize("tokens", [(1,), (2,), (4,), (7,), (2, 3), (2, 20)])
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_widened_product_is_rounded_once(dtype, tokens, biased):
     torch.manual_seed(0)

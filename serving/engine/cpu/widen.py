@@ -3,13 +3,19 @@
 Torch's own are several times as slow there. The weights stay as they are, and so does their memory.
 """
 
+from typing import Any
+
+import numba
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from analyzers.compiled import CARRIERS, compiled, parallel, use_torch_threads, widen
+
 INSTRUCTIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}  # in the names of capabilities
 TILE = 2**19  # weights that are widened at once, and so are still in the cache for their product
-FEW_TOKENS = 3  # up to which widening saves nothing
+FEW_TOKENS = 16  # up to which it is faster to widen each weight as it is read
 
 
 def is_emulated(dtype: torch.dtype) -> bool:
@@ -18,8 +24,37 @@ def is_emulated(dtype: torch.dtype) -> bool:
 
 
 def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.numel() <= FEW_TOKENS * x.shape[-1]:
+    tokens = x.numel() // x.shape[-1]
+    if tokens <= 1:  # which only waits for memory
         return F.linear(x, weight, bias)
-    wide, tiles = x.float(), weight.split(max(1, TILE // weight.shape[1]))
-    output = torch.cat([F.linear(wide, tile.float()) for tile in tiles], -1)
-    return (output if bias is None else output.add_(bias)).to(x.dtype)
+    wide = x.float().reshape(tokens, -1)
+    if tokens <= FEW_TOKENS:
+        output = wide.new_empty(tokens, len(weight))
+        use_torch_threads()
+        _multiply(output.numpy(), wide.numpy(), weight.view(CARRIERS[weight.dtype]).numpy())
+    else:
+        tiles = weight.split(max(1, TILE // weight.shape[1]))
+        output = torch.cat([F.linear(wide, tile.float()) for tile in tiles], -1)
+    return (output if bias is None else output.add_(bias)).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+@parallel
+def _multiply(output: Any, x: Any, weight: Any) -> None:
+    for n in numba.prange(len(weight)):
+        _column(output, x, weight, n)
+
+
+@compiled
+def _column(output: Any, x: Any, weight: Any, n: int) -> None:
+    """Four tokens share each widening. The last token stands in for those past it."""
+    last = len(x) - 1
+    for a in range(0, len(x), 4):
+        b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
+        sum_a = sum_b = sum_c = sum_d = np.float32(0)
+        for i in range(x.shape[1]):
+            wide = widen(weight[n, i])
+            sum_a += x[a, i] * wide
+            sum_b += x[b, i] * wide
+            sum_c += x[c, i] * wide
+            sum_d += x[d, i] * wide
+        output[a, n], output[b, n], output[c, n], output[d, n] = sum_a, sum_b, sum_c, sum_d
