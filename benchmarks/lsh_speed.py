@@ -75,7 +75,7 @@ def cases(k: Tensor, v: Tensor, home: str | None) -> dict[str, tuple[Callable, i
 
 
 def graphed(step: Callable, q: Tensor) -> Callable:
-    """As an engine would run it, without Python's time between the launches."""
+    """The kernels' own time. A graph keeps one length, so it could not decode."""
     step(q)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step(q)
@@ -104,6 +104,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     add_json_flag(parser)
     args = parser.parse_args()
+    if args.graphs and (args.split or not args.device.startswith("cuda")):
+        parser.error("--graphs needs --device cuda, and no --split")
     torch.manual_seed(0)
     noise = partial(torch.randn, dtype=torch.bfloat16, device=args.device)
     ballast, results = noise(2**26), []
