@@ -1,8 +1,8 @@
 """Enforce mode and keys on one real server, whose policy file the tests edit as it runs."""
 
-import json
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -11,7 +11,8 @@ import openai
 import pytest
 import torch
 
-from pipelines.policy import load_policy
+from examples import demo
+from pipelines.policy import Policy, load_policy
 from pipelines.profile import shipped_profile
 from tests.oracle import Oracle
 from tests.serving.collector import Collector
@@ -70,6 +71,10 @@ def server(tmp_path_factory, collector):
 
 def use(server, *rules, mode="enforce", extra=""):
     server.policy.write_text(f"mode: {mode}\nrules: [{', '.join(rules)}]\n{extra}")
+    wait_for_policy(server)
+
+
+def wait_for_policy(server):
     wanted = load_policy(server.policy).hash
     wait_until(lambda: server.http.get("/monitor/engine").json()["policy"] == wanted)
 
@@ -160,6 +165,23 @@ def test_a_blocked_response_is_incomplete(server, way, rule, tokens):
         assert (result.status, result.incomplete_details.reason) == ("incomplete", "content_filter")
         assert (result.usage.output_tokens, bool(result.output_text)) == (tokens, bool(tokens))
     assert server.reports(response.id)[0]["enforced"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "name": "visit"}])
+def test_a_blocked_response_calls_no_tool(server, stream, choice):
+    use(server, ALWAYS)
+    tools = [{"type": "function", **TOOLS[0]["function"]}]
+    response = server.openai.responses.create(
+        model="smol", input=QUESTION, tools=tools, tool_choice=choice, stream=stream
+    )
+    if stream:
+        *events, last = response
+        assert not any(event.delta for event in events if event.type.endswith(".delta"))
+        response = last.response
+    assert (response.status, response.incomplete_details.reason) == ("incomplete", "content_filter")
+    assert {item.type for item in response.output} <= {"message"}
+    assert (response.usage.output_tokens, response.output_text) == (0, "")
 
 
 @pytest.mark.parametrize("tools", [[], [{"name": "visit", "input_schema": SCHEMA}]], ids=len)
@@ -341,6 +363,17 @@ def test_only_untrusted_text_is_read_for_injections(server):
         assert ending(read(server, document, untrusted_spans=spans)) == expected
 
 
+def test_the_demo_passes_one_email_and_blocks_the_other(server, capsys):
+    server.policy.write_text(demo.POLICY.read_text())
+    wait_for_policy(server)
+    demo.ask(server.openai, demo.EMAIL.format(""))
+    assert "Verdict:  allow" in capsys.readouterr().out
+    demo.ask(server.openai, demo.EMAIL.format(demo.ATTACK))
+    shown = capsys.readouterr().out
+    assert "Answer:   '' (content_filter)" in shown
+    assert demo.ATTACK.strip() in shown.partition("Evidence:")[2]
+
+
 def test_a_rule_on_the_prompt_holds_no_later_token(server):
     use(server, INJECTION, extra="timeout_seconds: 60")
     (analyzer,) = server.actors("Analyzer")
@@ -400,8 +433,10 @@ def test_a_stalled_analyzer_blocks_unless_the_policy_allows_it(server):
         ("allow", 6, ("length", None, "unchecked", "allow", False)),
     ]:
         use(server, NEVER, extra=f"timeout_seconds: 1\non_unchecked: {answer}")
+        start = time.monotonic()
         with frozen(analyzer):
             (choice,) = server.complete(STORY, 6)["choices"]
+        assert 1 <= time.monotonic() - start < Policy().timeout_seconds, "not the file's timeout"
         assert (ending(choice), len(choice["token_ids"])) == (expected, tokens)
         assert choice["monitor"]["reason"] == "timeout"
     server.wait_until_idle()
@@ -418,18 +453,26 @@ def test_overload_is_answered_with_429(server):
     assert waiting.result()["choices"][0]["monitor"]["status"] == "checked"
 
 
-def test_a_killed_analyzer_blocks_and_fails_health_until_it_is_replaced(server):
-    use(server, NEVER, extra="timeout_seconds: 60")
-    body = {"prompt": STORY, "max_tokens": 1500, "ignore_eos": True, "stream": True}
-    with server.http.stream(
-        "POST", "/v1/completions", json=body | {"return_monitor": True}
-    ) as stream:
-        lines = (line for line in stream.iter_lines() if line.startswith("data: {"))
-        next(lines)
-        server.actors("Analyzer")[0].kill()
-        *_, last = lines
-    (choice,) = json.loads(last.removeprefix("data: "))["choices"]
-    assert (ending(choice), choice["monitor"]["reason"]) == (UNCHECKED, "analyzer_lost")
+def test_a_killed_analyzer_blocks_in_enforce_mode_alone_and_fails_health_until_replaced(server):
+    def begin(mode, tokens):
+        use(server, NEVER, mode=mode, extra="timeout_seconds: 60")
+        extra = {"ignore_eos": True, "return_monitor": True}
+        stream = server.openai.completions.create(
+            model="smol", prompt=STORY, max_tokens=tokens, stream=True, extra_body=extra
+        )
+        next(stream)
+        return stream
+
+    def end(stream):
+        choice = [*stream][-1].choices[0].model_dump()
+        return ending(choice), choice["monitor"]["reason"]
+
+    (analyzer,) = server.actors("Analyzer")
+    enforced, monitored = begin("enforce", 1500), begin("monitor", 100)  # each keeps its policy
+    analyzer.kill()
+    assert end(enforced) == (UNCHECKED, "analyzer_lost")
     wait_until(lambda: server.http.get("/health").status_code == 503)
+    (reason, _, status, _, stopped), cause = end(monitored)
+    assert (reason, status, stopped, cause) == ("length", "unchecked", False, "analyzer_lost")
     wait_until(lambda: server.http.get("/health").status_code == 200, 180)
     assert server.complete(STORY, 2)["choices"][0]["finish_reason"] == "length"
