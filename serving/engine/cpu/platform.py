@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
@@ -10,7 +11,8 @@ from vllm.platforms.interface import CpuArchEnum
 class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
-        pass
+        """There are none, and vLLM would call some wherever it finds these instructions."""
+        torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
 
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
