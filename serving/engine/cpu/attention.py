@@ -1,4 +1,4 @@
-"""Paged causal attention in torch, one sequence at a time."""
+"""Paged causal attention: plain decoding in one kernel, and the rest one sequence at a time."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from serving.engine.cpu.decode import decode
 
 FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -17,6 +19,16 @@ class Part(NamedTuple):
     tokens: slice
     blocks: Tensor
     length: int
+
+
+class Parts(NamedTuple):
+    """A batch. Its sequences with one query are also given together, in the last three fields."""
+
+    single: list[Part]
+    longer: list[Part]
+    tokens: Tensor
+    tables: Tensor
+    lengths: Tensor
 
 
 class TorchAttentionBackend(AttentionBackend):
@@ -49,13 +61,20 @@ class PartsBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> list[Part]:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Parts:
         batch, size = common_attn_metadata, self.kv_cache_spec.block_size
         starts, tables = batch.query_start_loc.tolist(), batch.block_table_tensor
-        return [
-            Part(slice(starts[i], starts[i + 1]), tables[i, : -(-length // size)], length)
-            for i, length in enumerate(batch.seq_lens[: batch.num_reqs].tolist())
-        ]
+        single, longer, rows = [], [], []
+        for i, length in enumerate(batch.seq_lens[: batch.num_reqs].tolist()):
+            part = Part(slice(starts[i], starts[i + 1]), tables[i, : -(-length // size)], length)
+            if starts[i + 1] - starts[i] == 1:
+                single.append(part)
+                rows.append(i)
+            else:
+                longer.append(part)
+        return Parts(
+            single, longer, batch.query_start_loc[rows], tables[rows], batch.seq_lens[rows]
+        )
 
 
 class TorchAttention(AttentionImpl):
@@ -82,6 +101,7 @@ class TorchAttention(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.logits_soft_cap = logits_soft_cap
         self.sinks = sinks
+        self.plain = not logits_soft_cap and alibi_slopes is None and sinks is None
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor
@@ -99,11 +119,19 @@ class TorchAttention(AttentionImpl):
         key: Tensor,
         value: Tensor,
         cache: Tensor,
-        parts: list[Part] | None,
+        parts: Parts | None,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        for part in parts or ():
+        if parts is None:
+            return output
+        together = self.plain and self.kv_cache_dtype not in FP8
+        if together and parts.single:
+            lengths, window = parts.lengths, self.sliding_window
+            firsts = (lengths - window).clamp(min=0) if window else torch.zeros_like(lengths)
+            found = decode(query[parts.tokens], cache, parts.tables, firsts, lengths, self.scale)
+            output[parts.tokens] = found.to(output.dtype)
+        for part in parts.longer if together else parts.single + parts.longer:
             queries = query[part.tokens].transpose(0, 1)
             # Blocks before the window may be another sequence's by now.
             first = max(
@@ -120,14 +148,9 @@ class TorchAttention(AttentionImpl):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """[heads, n, d] over [key heads, length, d], the queries being the last positions."""
         heads, n, length = len(q), q.shape[1], k.shape[1]
-        plain = not self.logits_soft_cap and self.alibi_slopes is None and self.sinks is None
-        if plain and n == 1:  # the heads that share a key head are its batch of queries
-            grouped = q.reshape(1, len(k), -1, self.head_size)
-            result = F.scaled_dot_product_attention(grouped, k[None], v[None], scale=self.scale)
-            return result.reshape(heads, 1, -1)
         distances = torch.arange(length - n, length)[:, None] - torch.arange(length)
         visible = (distances >= 0) & (distances < (self.sliding_window or length))
-        if plain:
+        if self.plain:
             return F.scaled_dot_product_attention(
                 q[None], k[None], v[None], visible, scale=self.scale, enable_gqa=True
             )[0]

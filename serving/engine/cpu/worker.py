@@ -9,7 +9,9 @@ from vllm import _cpu_ops
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.worker.gpu_worker import Worker
 
+from analyzers.compiled import use_torch_threads
 from serving.engine.cpu import ops
+from serving.engine.cpu.decode import decode
 from serving.engine.cpu.mixers import delta_attention, mix_experts
 from serving.engine.cpu.widen import is_emulated, widened_linear
 
@@ -17,9 +19,7 @@ MIN_CACHE_BYTES = 2**30
 COMPILED = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_quick")),  # only looked up
     "cpu_fused_moe": mix_experts,
-    # Torch takes these weights as they are.
-    "prepack_moe_weight": lambda weight, packed, _isa: packed.copy_(weight),
-    "causal_conv1d_weight_pack": lambda weight: weight[:, None],
+    "prepack_moe_weight": lambda weight, packed, _isa: packed.copy_(weight),  # as torch takes it
 }
 
 
@@ -30,12 +30,18 @@ class TorchCpuWorker(CPUWorker):
         gdn_attention.cpu_gdn_attention_core = delta_attention
         for name, stand_in in COMPILED.items():
             setattr(torch.ops._C, name, stand_in)
+        use_torch_threads()  # before vLLM forbids setting their number
         Worker.__init__(self, *args, **kwargs)  # CPUWorker's own only adds NUMA binding, in C++
         self.parallel_config.disable_custom_all_reduce = True
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        if is_emulated(self.model_config.dtype):
+        # Numba takes seconds to compile each kernel, which the first request should not wait for.
+        x = torch.zeros(2, 2, dtype=self.model_config.dtype)
+        zero = torch.zeros(1, dtype=torch.int32)
+        decode(x[None, :, :1], x[None, None], zero[None], zero, zero + 1, 1)
+        if is_emulated(x.dtype):
+            widened_linear(x, x, None)
             for layer in self.get_model().modules():
                 if hasattr(layer, "cpu_linear") and layer.weight.numel():  # or vLLM has packed it
                     layer.cpu_linear = widened_linear
