@@ -34,6 +34,11 @@ class Outcome:
     entries: dict[str, list[Entry]] = field(default_factory=dict)  # attention tokens
     profile: str | None = None  # the hash of the one whose detectors ran
 
+    def keep_only(self, sequences: set[str]) -> None:
+        self.findings = [each for each in self.findings if each.sequence in sequences]
+        self.failures = {name: each for name, each in self.failures.items() if name in sequences}
+        self.entries = {name: each for name, each in self.entries.items() if name in sequences}
+
 
 class Analysis:
     def __init__(

@@ -84,8 +84,8 @@ class Analyzer:
         self,
         name: str,
         snapshots: list[ray.ObjectRef],
-        pieces: dict[str, ray.ObjectRef],
         ended: list[str],
+        pieces: dict[str, ray.ObjectRef] | None = None,
     ) -> Outcome | None:
         """Analyze at most one snapshot, after forgetting the `ended`. None if `name` is another's.
 
@@ -95,6 +95,7 @@ class Analyzer:
         if name != self.id:
             return None
         snapshot = await snapshots[0] if snapshots else None
+        pieces = pieces or {}
         shared = dict(zip(pieces, await asyncio.gather(*pieces.values()), strict=True))
         self.leases.renew(snapshot["sequence"].to_pylist() if snapshot else ())
         loop = asyncio.get_running_loop()

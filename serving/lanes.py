@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
@@ -16,7 +17,7 @@ from pipelines.log import logger
 from pipelines.snapshot import Segment, encode
 from serving.ranks import Joint, Parts
 
-SNAPSHOT_BYTES = 256 * 2**20
+SNAPSHOT_BYTES = 256 * 2**20  # with each of its pieces once, as the analyzer may have none yet
 NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, which it only names
 # A busy replica sends few large snapshots: the GPU loses time whenever it turns from the model to
 # an analyzer and back.
@@ -43,6 +44,9 @@ class Lane:
         self.sequences: set[str] = set()  # those whose history is at this analyzer
         self.queue: list[Segment] = []
         self.ended: list[str] = []
+        # The sequences of each snapshot on its way. What it brings of a released one is void: that
+        # may follow a window whose finding was lost.
+        self.awaited: deque[set[str]] = deque()
         self.nbytes = 0  # queued or being sent
         self.wake = asyncio.Event()
         self.storing, self.calling = asyncio.Lock(), asyncio.Lock()
@@ -59,6 +63,8 @@ class Lane:
         self.sequences.remove(sequence)
         self.nbytes -= sum(own_size(s) for s in self.queue if s.sequence == sequence)
         self.queue = [segment for segment in self.queue if segment.sequence != sequence]
+        for names in self.awaited:
+            names.discard(sequence)
         self.ended.append(sequence)
         self.wake.set()
 
@@ -72,13 +78,12 @@ class Lane:
                 await self._wait_for_turn()
                 segments, ended = self._take()
                 size, names = sum(map(own_size, segments)), {s.sequence for s in segments}
+                self.awaited.append(names)
                 stored = asyncio.ensure_future(asyncio.to_thread(self._store, segments))
                 await asyncio.wait([stored])
                 await self.calling.acquire()
             try:
-                outcome = await answer_of(
-                    self.handle.analyze.remote(self.name, *await stored, ended)
-                )
+                outcome = await self._call(*await stored, ended)
             except RayActorError:
                 outcome = None
             except Exception:
@@ -92,7 +97,11 @@ class Lane:
             if outcome is None:
                 return self.pool.remove(self, "is gone")
             self.nbytes -= size
+            outcome.keep_only(self.awaited.popleft())
             self.pool.on_outcome(outcome)
+
+    async def _call(self, snapshots: list, pieces: dict, ended: list[str]) -> Outcome | None:
+        return await answer_of(self.handle.analyze.remote(self.name, snapshots, ended, pieces))
 
     async def _wait_for_turn(self) -> None:
         await self.wake.wait()
@@ -101,10 +110,12 @@ class Lane:
                 await asyncio.sleep(self.next_call - time.monotonic())
 
     def _take(self) -> tuple[list[Segment], list[str]]:
-        count = size = named = 0
+        count, size, named, keys = 0, 0, 0, set()
         while count < len(self.queue) and size < SNAPSHOT_BYTES and named < NAMED_BYTES:
-            size += own_size(self.queue[count])
-            named += size_of(self.queue[count])
+            segment = self.queue[count]
+            size += own_size(segment) if segment.shared in keys else size_of(segment)
+            named += size_of(segment)
+            keys.add(segment.shared)
             count += 1
         segments, self.queue = self.queue[:count], self.queue[count:]
         ended, self.ended = self.ended, []

@@ -112,8 +112,9 @@ class Sequence:
         return max(length, self.prompt_length)  # a prompt with an image cannot be cut
 
     def take_finding(self, step: int) -> bool:
-        """Returns whether it is news, which after a replay the first ones are not."""
-        if news := step > self.found and not self.decided:
+        """Returns whether it is the next window's. A verdict clears every token before it too."""
+        due = self._window_end(self.prompt_length + self.found - 1) - self.prompt_length + 1
+        if news := self.found < step == due and not self.decided:
             self.found, self.replays = step, 0
         return news
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import pyarrow as pa
 import pytest
 from prometheus_client import REGISTRY
 
 from pipelines.analysis import Outcome
 from pipelines.judge import Verdict
 from pipelines.policy import Policy
+from pipelines.snapshot import Segment
 from serving import lanes
 from serving.relay import Relay
 from serving.sequence import Sequence
@@ -90,3 +92,38 @@ def test_a_replay_that_is_no_longer_needed_makes_way():
         assert await asyncio.wait_for(started.get(), 30) == 2
 
     asyncio.run(run())
+
+
+def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_replayed(
+    monkeypatch,
+):
+    monkeypatch.setattr(lanes, "SNAPSHOT_BYTES", 2)
+    monkeypatch.setattr(lanes.Lane, "_store", lambda _, own: ([s.sequence for s in own], {}))
+
+    async def run():
+        outcomes = asyncio.Queue()
+
+        async def analyze(name, sequences, ended, pieces):
+            if sequences == ["s"]:
+                while len(lane.awaited) < 2:
+                    await asyncio.sleep(0.001)
+                raise ConnectionError
+            findings = [replace(make_finding(4), sequence=each) for each in sequences]
+            return Outcome(findings, dict.fromkeys(sequences), dict.fromkeys(sequences))
+
+        def take(outcome):
+            if outcomes.empty():
+                pool.release("s")  # as the relay does
+            outcomes.put_nowait(outcome)
+
+        pool = lanes.Lanes(Mock(), take)
+        lane = pool.lanes["only"] = lanes.Lane(pool, "only")
+        lane.handle.analyze.remote = analyze
+        for name, start, rows in [("s", 0, b"01"), ("s", 2, b"2"), ("other", 0, b"0")]:
+            pool.put(Segment(name, start, pa.py_buffer(rows)))
+        return [await asyncio.wait_for(outcomes.get(), 30) for _ in range(2)]
+
+    failed, behind = asyncio.run(run())
+    assert failed.failures == {"s": "analyzer_lost"}
+    names = [finding.sequence for finding in behind.findings]
+    assert [names, [*behind.failures], [*behind.entries]] == [["other"]] * 3

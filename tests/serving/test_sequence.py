@@ -57,6 +57,7 @@ def run_case(draw):
         assert position < stop <= segment.length
         position = stop
     assert position == length
+    assert [step for step in ends if sequence.take_finding(step)] == ends
     for windows in range(1, len(ends) + 1):
         sequence.take_verdict(Verdict("running", "allow", windows))
     assert sequence.decided
@@ -100,3 +101,10 @@ def test_a_window_without_a_verdict_times_out(finished):
     asyncio.run(sequence.settle())
     sequence.fail("cancelled")
     assert (sequence.judged, sequence.reason) == (1, "timeout")
+
+
+def test_only_the_next_windows_finding_is_taken():
+    sequence = Sequence(SUBJECT, Policy(), [1, 2], 4)
+    sequence.extend(range(10), finished=True)
+    offered = [4, 1, 1, 8, 10, 4, 1, 10, 8, 12, 10, 10]
+    assert [step for step in offered if sequence.take_finding(step)] == [1, 4, 8, 10]
