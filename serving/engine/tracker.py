@@ -105,6 +105,8 @@ class Tracker:
         while (stop := tracked.shipped + rows) <= min(tracked.shared, tracked.computed):
             blocks = self._blocks(tracked, tracked.shipped, stop)
             if not self.shipper.ship_piece(tracked.sequence, tracked.shipped, blocks):
+                if self.shipper.arena.room >= rows:  # in scraps, which plain rows can use
+                    tracked.shared = tracked.shipped
                 return
             tracked.shipped = stop
 

@@ -168,6 +168,30 @@ def test_kept_pieces_leave_the_arena_and_other_rows_stay_until_they_are_released
     run(test, arena_rows=10)
 
 
+def test_a_prefix_goes_unshared_where_the_room_is_in_scraps(run):
+    async def test(rig):
+        arena = rig.tracker.shipper.arena
+        for place in [arena.reserve(1) for _ in range(12)]:
+            arena.returned[place.start] = bool(place.start % PIECE)
+        assert await rig.request(0, 1) == 5
+        assert not any(segment.shared for segment in rig.lane.queue)
+        assert rig.relay.sequences[rig.name].reason is None
+
+    run(test, arena_rows=12)
+
+
+def test_a_snapshot_counts_each_of_its_pieces_once(run, monkeypatch):
+    monkeypatch.setattr(lanes, "SNAPSHOT_BYTES", 2 * PIECE * ROW)
+
+    async def test(rig):
+        for blocks in [(0, 1), (0, 1), (2, 3, 4, 5)]:
+            await rig.request(*blocks)
+        segments, _ = rig.lane._take()
+        assert [segment.sequence for segment in segments] == ["s0", "s0", "s1", "s1", "s2"]
+
+    run(test)
+
+
 def test_rows_that_wait_for_a_disk_leave_the_arena(run):
     async def test(rig):
         rig.relay.recorder = Mock(running={"s0": None})
