@@ -84,6 +84,7 @@ class Replica:
                 arena_bytes=settings.queue_bytes,
                 kept_bytes=int(settings.queue_bytes * KEPT_SHARE),
                 shadow_bytes=shadow_budget(settings),
+                taken_at_start=shadow_budget(settings),
                 folder=Path(folder),
                 biased_layers=config.full_layers if settings.allow_attention_bias else (),
             )

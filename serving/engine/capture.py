@@ -15,9 +15,10 @@ class Capture(BaseModel, frozen=True):
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     interval: int
-    arena_bytes: int  # this and the next two are for all ranks together
+    arena_bytes: int  # this and the next three are for all ranks together
     kept_bytes: int = 0  # of shared pieces, in the relay
     shadow_bytes: int | None = None  # no limit
+    taken_at_start: int = 0  # at most, of the shadow's memory and again of the arena's
     folder: Path  # private to the replica
     biased_layers: tuple[int, ...] = ()
     salt: str = Field(default_factory=lambda: uuid4().hex)  # of the pieces' keys

@@ -23,9 +23,9 @@ def shadow_budget(settings: Settings) -> int:
     return settings.shadow_bytes or int(get_system_memory() * SHADOW_SHARE / replicas)
 
 
-def touch(array: np.ndarray) -> None:
-    """Take its memory now. A page's first write can be slower than a GPU makes rows."""
-    in_parts(lambda part: part.fill(0), array)
+def touch(array: np.ndarray, most: int) -> None:
+    """Take its first bytes now. A page's first write can be slower than a GPU makes rows."""
+    in_parts(lambda part: part.fill(0), array.reshape(-1)[:most])
 
 
 def in_parts(work: Callable[..., object], *arrays: np.ndarray) -> None:

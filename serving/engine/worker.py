@@ -79,7 +79,9 @@ class CapturingWorker(Worker):
             available -= staging_bytes(self.layout, self.scheduler_config.max_num_batched_tokens)
         if not (budget := self.capture.shadow_bytes):
             return available
-        covered = self._own_share(budget) // shadow_bytes * cache_bytes
+        # vLLM needs room for one longest sequence, and for a block that it never uses.
+        least = 1 + sum(each.max_allocated_blocks_per_request(self.vllm_config) for each in groups)
+        covered = max(least, self._own_share(budget) // shadow_bytes) * cache_bytes
         if covered < available // cache_bytes * cache_bytes:
             logger.warning(
                 "The KV cache gets %.2f of the %.2f GiB that are free for it, as its shadow may "
@@ -109,8 +111,8 @@ class CapturingWorker(Worker):
         arena_bytes, kept_bytes = map(self._own_share, (capture.arena_bytes, capture.kept_bytes))
         shipper = Shipper(self.layout, self.shadow, arena_bytes, capture.address, kept_bytes)
         if not current_platform.is_cpu():
-            touch(self.shadow.blocks)
-            touch(shipper.arena.rows)
+            for array in (self.shadow.blocks, shipper.arena.rows):
+                touch(array, self._own_share(capture.taken_at_start))
         self.tracker = Tracker(shipper, tables, capture.interval)
 
     def compile_or_warm_up_model(self) -> Any:

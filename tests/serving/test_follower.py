@@ -13,7 +13,7 @@ from analyzers.heads import Heads
 from pipelines.snapshot import Layout
 from serving.engine import staging
 from serving.engine.follower import Follower
-from serving.engine.memory import shadow_budget
+from serving.engine.memory import shadow_budget, touch
 from serving.engine.shadow import Shadow
 from serving.engine.tap import Target, write_rows_torch, write_rows_triton
 from serving.settings import Settings
@@ -140,3 +140,9 @@ def test_replicas_on_one_machine_divide_the_default_budget():
     assert shadow_budget(Settings(replicas=2, max_replicas=4)) == whole // 4
     assert shadow_budget(Settings(replicas=2, node_groups=True)) == whole
     assert shadow_budget(Settings(replicas=2, shadow_bytes="1GiB")) == 2**30
+
+
+@pytest.mark.parametrize("most", [0, 5, 20_000_001, 2**40])
+def test_no_more_memory_is_touched_than_allowed(most):
+    touch(array := np.ones((3, 10_000_000), np.uint8), most)
+    assert array.size - np.count_nonzero(array) == min(most, array.size)

@@ -72,6 +72,8 @@ def test_rows_and_spectra(name, device, tmp_path):
     capture = Capture(
         layers=config.layers, heads=config.heads, interval=8, arena_bytes=2**24, folder=tmp_path
     )
+    if name == "sliding":  # whose cache groups must still get room for one longest sequence
+        capture = capture.model_copy(update={"shadow_bytes": 1})
     prefix = (draw := random.Random(0)).choices(range(10, 500), k=200)
     prompts = [prefix * (i < 2) + draw.choices(range(10, 500), k=1 + 30 * i) for i in range(5)]
     outputs, shipped, layout, _ = run_load(config, capture, prefix, prompts, range(12, 17))
