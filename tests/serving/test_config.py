@@ -149,5 +149,6 @@ def test_an_engine_that_headwatch_did_not_start_gets_only_the_cpu_platform(model
     tokens, ours = json.loads((tmp_path / "result").read_text())
     assert tokens == Oracle(model).greedy([10, 20, 30], 5)
     assert ("serving.engine.cpu.worker" in ours) != torch.cuda.is_available()
-    others = {name for name in ours if not name.startswith("serving.engine.cpu")}
+    assert "analyzers.lsh.cache" not in ours  # the only one of them that registers anything
+    others = {name for name in ours if not name.startswith(("serving.engine.cpu", "analyzers"))}
     assert others == {"serving", "serving.engine"}

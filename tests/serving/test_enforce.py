@@ -468,7 +468,7 @@ def test_a_killed_analyzer_blocks_in_enforce_mode_alone_and_fails_health_until_r
         return ending(choice), choice["monitor"]["reason"]
 
     (analyzer,) = server.actors("Analyzer")
-    enforced, monitored = begin("enforce", 1500), begin("monitor", 100)  # each keeps its policy
+    monitored, enforced = begin("monitor", 200), begin("enforce", 1500)  # each keeps its policy
     analyzer.kill()
     assert end(enforced) == (UNCHECKED, "analyzer_lost")
     wait_until(lambda: server.http.get("/health").status_code == 503)
