@@ -14,10 +14,9 @@ rules:
     above: 0.9
     for_windows: 2
     action: block
-  # One direction dominates the scores of layer 7, head 0. This threshold only shows the form.
+  # One direction dominates the scores of head 0. This threshold only shows the form.
   - name: sharp
     signal: svd.ratio
-    layer: 7
     head: 0
     above: 40
     action: flag

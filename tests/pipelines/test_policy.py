@@ -41,9 +41,10 @@ def test_a_version_1_file_still_opens_with_the_same_hash():
     assert policy.hash == "d8430c274916"
 
 
-def test_the_example_fits_the_default_model():
+@pytest.mark.parametrize("layers", [(7, 15, 22, 29), (3, 6, 9, 11)], ids=["SmolLM2", "gpt2"])
+def test_the_example_fits_the_models_of_the_readme(layers):
     policy = load_policy(ROOT / "examples/policy.yaml")
-    policy.prepare((7, 15, 22, 29), tuple(range(9)), shipped_profile(SMOL))
+    policy.prepare(layers, tuple(range(9)), shipped_profile(SMOL))
     assert [rule.name for rule in policy.rules] == ["injection", "loop", "sharp"]
 
 
