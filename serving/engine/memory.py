@@ -1,5 +1,6 @@
 """Host memory for rows: how much the shadow cache may take, and large arrays of it."""
 
+import logging
 import mmap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ SHADOW_SHARE = 1 / 3  # of the machine's or its container's memory, for all repl
 THREADS = 4  # one copies about as fast as a GPU prefills, and a row is copied twice
 PART_BYTES = 8 * 2**20  # at least, for a thread
 _POOL = ThreadPoolExecutor(THREADS, "copy")
+logger = logging.getLogger("vllm.headwatch")  # in the engine's log
 
 
 def shadow_budget(settings: Settings) -> int:
@@ -21,6 +23,24 @@ def shadow_budget(settings: Settings) -> int:
 
     replicas = 1 if settings.node_groups else settings.max_replicas or settings.replicas
     return settings.shadow_bytes or int(get_system_memory() * SHADOW_SHARE / replicas)
+
+
+def limit_cache(free: int, budget: int, least: int, block: int, its_shadow: int) -> int:
+    """The KV cache's bytes: as many blocks as the budget has shadows for, or else `least`."""
+    allowed, fitting = budget // its_shadow, free // block
+    if (blocks := min(max(allowed, least), fitting)) > allowed:
+        logger.warning(
+            "One longest sequence needs a shadow of %.2f GiB of host memory, past the %.2f of "
+            "--shadow-bytes. If the machine lacks that, lower --max-model-len or watch fewer layers",
+            *(size / 2**30 for size in (blocks * its_shadow, budget)),
+        )
+    elif blocks < fitting:
+        logger.warning(
+            "The KV cache gets %.2f of the %.2f GiB that are free for it, as its shadow may "
+            "take only %.2f GiB of host memory: raise --shadow-bytes",
+            *(size / 2**30 for size in (blocks * block, free, budget)),
+        )
+    return free if blocks == fitting else blocks * block
 
 
 def touch(array: np.ndarray, most: int) -> None:

@@ -24,9 +24,9 @@ from pipelines.errors import UserError
 from pipelines.identity import weights_digest
 from pipelines.snapshot import Layout
 from serving.engine.capture import CAPTURE_VARIABLE, Capture
-from serving.engine.follower import Follower, logger
+from serving.engine.follower import Follower
 from serving.engine.layers import describe, find_watched, group_of
-from serving.engine.memory import touch
+from serving.engine.memory import limit_cache, touch
 from serving.engine.rotary import probe_rotary
 from serving.engine.shadow import Shadow
 from serving.engine.shipper import Shipper
@@ -79,16 +79,11 @@ class CapturingWorker(Worker):
             available -= staging_bytes(self.layout, self.scheduler_config.max_num_batched_tokens)
         if not (budget := self.capture.shadow_bytes):
             return available
-        # vLLM needs room for one longest sequence, and for a block that it never uses.
-        least = 1 + sum(each.max_allocated_blocks_per_request(self.vllm_config) for each in groups)
-        covered = max(least, self._own_share(budget) // shadow_bytes) * cache_bytes
-        if covered < available // cache_bytes * cache_bytes:
-            logger.warning(
-                "The KV cache gets %.2f of the %.2f GiB that are free for it, as its shadow may "
-                "take only %.2f GiB of host memory: raise --shadow-bytes",
-                *(size / 2**30 for size in (covered, available, budget)),
-            )
-        return min(available, covered)
+        least = 0
+        if self.model_config.original_max_model_len != -1:  # or vLLM fits it to the cache
+            # Room for one longest sequence, and for a block that vLLM never uses.
+            least = 1 + sum(g.max_allocated_blocks_per_request(self.vllm_config) for g in groups)
+        return limit_cache(available, self._own_share(budget), least, cache_bytes, shadow_bytes)
 
     def _own_share(self, size: int) -> int:
         return size * len(self.layout.heads.heads) // len(self.capture.heads)

@@ -11,9 +11,9 @@ import torch
 
 from analyzers.heads import Heads
 from pipelines.snapshot import Layout
-from serving.engine import staging
+from serving.engine import memory, staging
 from serving.engine.follower import Follower
-from serving.engine.memory import shadow_budget, touch
+from serving.engine.memory import limit_cache, shadow_budget, touch
 from serving.engine.shadow import Shadow
 from serving.engine.tap import Target, write_rows_torch, write_rows_triton
 from serving.settings import Settings
@@ -146,3 +146,19 @@ def test_replicas_on_one_machine_divide_the_default_budget():
 def test_no_more_memory_is_touched_than_allowed(most):
     touch(array := np.ones((3, 10_000_000), np.uint8), most)
     assert array.size - np.count_nonzero(array) == min(most, array.size)
+
+
+@pytest.mark.parametrize(
+    ("budget", "least", "size", "warning"),
+    [
+        (30, 5, 105, None),
+        (20, 5, 60, "raise --shadow-bytes"),
+        (20, 8, 80, "lower --max-model-len"),
+        (20, 99, 105, "lower --max-model-len"),
+    ],
+)
+def test_the_cache_follows_the_budget_or_the_log_says_so(budget, least, size, warning, monkeypatch):
+    monkeypatch.setattr(memory, "logger", logger := Mock())
+    assert limit_cache(105, budget, least, block=10, its_shadow=3) == size
+    said = [warning in call.args[0] for call in logger.warning.call_args_list]
+    assert said == [True] * bool(warning)
