@@ -31,7 +31,7 @@ def limit_cache(free: int, budget: int, least: int, block: int, its_shadow: int)
     if (blocks := min(max(allowed, least), fitting)) > allowed:
         logger.warning(
             "One longest sequence needs a shadow of %.2f GiB of host memory, past the %.2f of "
-            "--shadow-bytes. If the machine lacks that, lower --max-model-len or watch fewer layers",
+            "--shadow-bytes. If the machine lacks that, lower --max-model-len or --layers",
             *(size / 2**30 for size in (blocks * its_shadow, budget)),
         )
     elif blocks < fitting:
