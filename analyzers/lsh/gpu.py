@@ -16,6 +16,7 @@ from torch import Tensor
 from analyzers.kernels.simhash import BITS, equal_bytes, hyperplanes
 from analyzers.lsh import sampling
 from analyzers.lsh.index import BLOCK, PAGE, SINKS, Index
+from analyzers.lsh.tally import add_ones, new_tally, read_words
 
 LOOKED_UP = 4096  # entries of the sorted tables that a program reads at once; at least 256
 PAGE_WARPS = 8  # of a program that has a page
@@ -161,11 +162,9 @@ def _rank(
     words = page * (_PAGE // 4) + local
     counts = tl.zeros((_PAGE // 4,), tl.int32)
     if page < sorted_pages:
-        tl.store(ranks + local, counts)
         first_table = (page * tl.num_programs(0) + head) // GROUP * TABLES
         order, starts = order + first_table * _PAGE, starts + first_table * (BUCKETS + 1)
-        _look_up(hashed, order, starts, ranks, TABLES, BUCKETS, BLOCK_TABLES, SLOTS)
-        counts = tl.load(ranks + local, cache_modifier=".cg")
+        counts = _look_up(hashed, order, starts, ranks, TABLES, BUCKETS, BLOCK_TABLES, SLOTS)
     else:
         codes += head // GROUP * TABLES * code_words
         for table in tl.range(TABLES, loop_unroll_factor=4):
@@ -190,22 +189,21 @@ def _rank(
 
 @triton.jit
 def _look_up(
-    hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, counts: tl.tensor,
+    hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, spare: tl.tensor,
     TABLES: tl.constexpr, BUCKETS: tl.constexpr, BLOCK_TABLES: tl.constexpr, SLOTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Adds 1 to the byte of each key in each of the query's buckets."""
+) -> tl.tensor:  # fmt: skip
+    """In each key's byte: how many of the query's buckets it is in."""
     table = tl.arange(0, BLOCK_TABLES)
     bucket = starts + table * (BUCKETS + 1) + tl.load(hashed + table, table < TABLES, 0)
     start = tl.load(bucket, table < TABLES, 0).to(tl.int32)
     sizes = tl.load(bucket + 1, table < TABLES, 0).to(tl.int32) - start
     start += table * _PAGE
-    tl.debug_barrier()
+    tally = new_tally(spare)
     for first in range(0, tl.max(sizes), SLOTS):
         slots = first + tl.arange(0, SLOTS)[None, :]
         keys = tl.load(order + (start[:, None] + slots), slots < sizes[:, None], -1)
-        keys = tl.reshape(keys, (BLOCK_TABLES * SLOTS,), can_reorder=True).to(tl.int32)
-        tl.atomic_add(counts + (keys >> 2), 1 << (8 * (keys & 3)), keys >= 0, sem="relaxed")
-    tl.debug_barrier()
+        add_ones(tally, tl.reshape(keys, (BLOCK_TABLES * SLOTS,), can_reorder=True).to(tl.int32))
+    return read_words(tally)
 
 
 @triton.jit
