@@ -21,6 +21,11 @@ FLAGS = [
     f"--num-gpu-blocks-override={CACHE_TOKENS // 16}",
     "--enable-prompt-tokens-details",
 ]
+GPU_FLAGS = [
+    "--dtype=bfloat16",
+    "--gpu-memory-utilization=0.05",
+    "--kv-cache-memory-bytes=100000000",
+]
 STORY = (
     "The lighthouse keeper counted the ships each evening and wrote their names in a green book. "
     "When the fog came in from the north, she rang the bell twice and waited for an answer."
@@ -66,7 +71,7 @@ def case(request, tmp_path_factory):
     folder, real = tmp_path_factory.mktemp("exact"), request.param != "tiny"
     model = request.param if real else save_tiny_model(folder / "tiny", torch.bfloat16)
     layers = {SMOL: (7, 15, 22, 29), GPT2: (3, 6, 9, 11), "tiny": (1, 2, 3)}[request.param]
-    with serving(model, [*FLAGS, "--dtype=float32" if real else "--dtype=bfloat16"], folder) as s:
+    with serving(model, [*FLAGS, *(["--dtype=float32"] if real else GPU_FLAGS)], folder) as s:
         yield Case(s, layers, real)
         s.wait_until_idle()
 
