@@ -8,7 +8,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 import aiohttp
@@ -60,6 +61,15 @@ def server(command: list[str]) -> Iterator[str]:
     finally:
         process.terminate()
         process.wait()
+
+
+@contextmanager
+def side_by_side(servers: dict[object, AbstractContextManager]) -> Iterator[dict]:
+    """Start them all at once."""
+    with ExitStack() as stack:
+        with ThreadPoolExecutor() as threads:
+            each = threads.map(stack.enter_context, servers.values())
+        yield dict(zip(servers, each, strict=True))
 
 
 def _healthy(url: str) -> bool:

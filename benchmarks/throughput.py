@@ -16,8 +16,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import product
 from pathlib import Path
@@ -26,7 +25,7 @@ from typing import NamedTuple
 
 import httpx
 from enforcing import NO_RULES, measure_enforcing
-from load import HEADWATCH, STOCK, Load, drive, scrape, scrape_when_idle, server
+from load import HEADWATCH, STOCK, Load, drive, scrape, scrape_when_idle, server, side_by_side
 from results import add_json_flag, finish, spread
 from shape import save_random_profile
 
@@ -116,10 +115,7 @@ def describe(one: Server) -> dict:
 
 def run_together(names: list[str], args: argparse.Namespace, flags: list[str]) -> dict:
     """These servers are all up, and take each load in turn."""
-    with ExitStack() as stack:
-        with ThreadPoolExecutor() as threads:
-            each = threads.map(lambda name: stack.enter_context(started(name, args, flags)), names)
-        servers = dict(zip(names, each, strict=True))
+    with side_by_side({name: started(name, args, flags) for name in names}) as servers:
         results = {name: describe(one) for name, one in servers.items()}
         for load, (name, one) in product(args.loads, servers.items()):
             first = load is args.loads[0]

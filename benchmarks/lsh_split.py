@@ -1,0 +1,68 @@
+"""A whole token of a transformers model at a long context: its time, and the GPU's memory.
+
+    python benchmarks/lsh_split.py MODEL [--length 98304] [--json FILE]
+
+Only the model's configuration is read. Its weights are random, and the context's keys and values
+are Gaussian, so there is no prefill and nothing is said of quality.
+"""
+
+import argparse
+import gc
+from functools import partial
+
+import torch
+from results import add_json_flag, finish, seconds, spread
+from shape import DEVICE
+from tqdm import trange
+from transformers import AutoConfig, AutoModelForCausalLM, Cache, DynamicCache, PreTrainedModel
+
+from analyzers import LSHAttention, LSHKVCache
+
+
+def decode(model: PreTrainedModel, cache: Cache, length: int, tokens: int) -> dict:
+    config = model.config
+    shape = 2, 1, config.num_key_value_heads, length, config.head_dim
+    for layer in trange(config.num_hidden_layers, desc="filling", leave=False):
+        cache.update(*torch.randn(shape, dtype=model.dtype, device=DEVICE), layer)
+    ids = torch.randint(config.vocab_size, (tokens + 2, 1, 1), device=DEVICE)
+    steps = [partial(model, each, None, None, cache) for each in ids]  # no mask, no positions
+    first = seconds(steps[0])  # which builds the index, and compiles
+    steps[1]()
+    if on_a_gpu := DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    times = [1000 * seconds(step) for step in steps[2:]]
+    assert cache.get_seq_length() == length + len(ids)
+    peak = torch.cuda.max_memory_allocated() if on_a_gpu else 0
+    return {"first_token_seconds": first, "token_ms": times, "peak_gpu_bytes": peak}
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("--length", type=int, default=98_304)
+    parser.add_argument("--tokens", type=int, default=9, help="that are timed")
+    add_json_flag(parser)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    with DEVICE:
+        config = AutoConfig.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    lsh, results = LSHAttention.for_context(args.length), {}
+    cases = {
+        "exact": ("sdpa", DynamicCache),
+        "LSH": ("lsh", partial(LSHKVCache, lsh)),
+        "LSH, split": ("lsh", partial(LSHKVCache, lsh, device="cpu")),
+    }
+    print("| attention | a token, ms | the first, s | peak on the GPU, GiB |\n|---|---|---|---|")
+    for name, (implementation, new_cache) in cases.items():
+        model.set_attn_implementation(implementation)
+        results[name] = row = decode(model, new_cache(), args.length, args.tokens)
+        cells = f"{row['first_token_seconds']:.1f}", f"{row['peak_gpu_bytes'] / 2**30:.1f}"
+        print("", name, spread(row["token_ms"]), *cells, "", sep=" | ", flush=True)
+        gc.collect()
+    finish(args, results)
+
+
+if __name__ == "__main__":
+    main()
