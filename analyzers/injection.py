@@ -5,7 +5,7 @@ probe for each. A token leaves only its probe's few units behind, and its querie
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -40,13 +40,22 @@ USUAL_SENTENCES, LENGTH_PENALTY = 128, 0.25
 
 def observe(weights: Weights, history: History, rows: Tensor) -> None:
     start = history.length - len(rows)
-    places = np.flatnonzero(history.untrusted[start:])
-    if history.step == 1 and len(places) and len(history.token_ids) == history.length:
-        for part in np.array_split(places, -(-len(places) * rows[0].numel() // CHUNK)):
-            features = _features(history.heads, rows, part, start)
-            as_document, as_own = (_units(features, weights["weight"]) + weights["bias"]).unbind(1)
-            own = to_device(history.untrusted[start + part, None] == OWN, rows.device)
-            history.extend(TASK, torch.where(own, as_own, as_document))
+    marks, memo = history.untrusted[start:], {} if history.memo is None else history.memo
+    if history.step == 1 and marks.any() and len(history.token_ids) == history.length:
+        if (key := (TASK, start, marks.tobytes())) not in memo:
+            memo[key] = torch.cat([*_read(weights, history.heads, rows, marks, start)])
+        history.extend(TASK, memo[key])
+
+
+def _read(
+    weights: Weights, heads: Heads, rows: Tensor, marks: np.ndarray, start: int
+) -> Iterator[Tensor]:
+    """The units of the untrusted rows, some at a time."""
+    places = np.flatnonzero(marks)
+    for part in np.array_split(places, -(-len(places) * rows[0].numel() // CHUNK)):
+        features = _features(heads, rows, part, start)
+        as_document, as_own = (_units(features, weights["weight"]) + weights["bias"]).unbind(1)
+        yield torch.where(to_device(marks[part, None] == OWN, rows.device), as_own, as_document)
 
 
 def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:

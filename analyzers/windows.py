@@ -1,5 +1,6 @@
 """What analyzers read: each sequence's history, and a batch of windows that have just ended."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +15,9 @@ from analyzers.kernels.sampled import MIN_COLLISIONS, SEED, TABLES, Seen, see_tr
 from analyzers.kernels.simhash import collisions, hyperplanes, simhash
 
 KEY_ROOM = 128  # keys are kept in multiples of so many, so that most windows move none
+
+
+Memo = dict[Hashable, Tensor]  # what has been worked out from one piece of shared rows
 
 
 class History:
@@ -33,6 +37,7 @@ class History:
         # keys: [length, layers, key heads, dim]; and queries, unless the method is gram.
         # Analyzers add their own.
         self.tensors: dict[str, Tensor] = {}
+        self.memo: Memo | None = None  # of the latest rows, if other sequences share them
 
     @property
     def prompt_length(self) -> int:
@@ -46,6 +51,7 @@ class History:
         window_end: int,
         token_ids: np.ndarray | None = None,
         untrusted: np.ndarray | None = None,
+        memo: Memo | None = None,
     ) -> None:
         """Take the next rows, [n, layers, heads + key heads, dim], of the window at `step`."""
         if step != self.step:
@@ -56,11 +62,22 @@ class History:
         marks = np.zeros(len(rows), np.uint8) if untrusted is None else untrusted
         self.untrusted = np.append(self.untrusted, marks)
         self._make_room(rows, _room(max(window_end, self.length + len(rows))))
-        absorb(self.kept, rows, self.length, self.window)
+        self.memo = memo
+        self._absorb(rows)
         if self.method != "gram":
             self.extend("queries", self.heads.split(rows)[0])
         self.length += len(rows)
         self.tensors["keys"] = self.kept.keys[: self.length]
+
+    def _absorb(self, rows: Tensor) -> None:
+        """Shared rows add the same to the Gram matrices of every sequence."""
+        if self.memo is None or (grams := self.kept.grams) is None:
+            return absorb(self.kept, rows, self.length, self.window)
+        fresh = None if "grams" in self.memo else torch.zeros_like(grams)
+        absorb(self.kept._replace(grams=fresh), rows, self.length, self.window)
+        if fresh is not None:
+            self.memo["grams"] = fresh
+        grams.add_(self.memo["grams"])
 
     def _make_room(self, rows: Tensor, room: int) -> None:
         (layers, count, dim), queries = self.heads.row_shape, len(self.heads.heads)

@@ -137,7 +137,8 @@ class Analysis:
         self.sizes[segment.sequence] = size
         if self.nbytes > self.max_bytes:
             return "overloaded"
-        history.append(rows, segment.step, segment.length, segment.token_ids, segment.untrusted)
+        window, memo = (segment.step, segment.length), self.loader.memo(segment)
+        history.append(rows, *window, segment.token_ids, segment.untrusted, memo)
         for detector, weights in self._detectors(layout):
             detector.observe(weights, history, rows)
         return None

@@ -5,6 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor
 
+from analyzers.windows import Memo
 from pipelines.report import Reason
 from pipelines.snapshot import Layout, Segment
 
@@ -16,6 +17,7 @@ class Loader:
         self.device = device
         self.max_bytes = max_bytes
         self.shared: OrderedDict[str, Tensor] = OrderedDict()  # the least recently used first
+        self.memos: dict[str, Memo] = {}  # of those, in what room they leave
 
     def load(self, layout: Layout, segments: list[Segment]) -> list[Tensor | Reason]:
         """Each segment's rows, or why they cannot be used."""
@@ -31,10 +33,21 @@ class Loader:
             if isinstance(name, str) and isinstance(rows := found.get(name), Tensor):
                 self.shared[name] = rows.clone() if name in wanted else rows
                 self.shared.move_to_end(name)
+        self._make_room()
+        return [found.get(name, "overloaded") for name in names]  # the worker had no room
+
+    def memo(self, segment: Segment) -> Memo | None:
+        return self.memos.setdefault(segment.shared, {}) if segment.shared else None
+
+    def _make_room(self) -> None:
+        self.memos = {name: memo for name, memo in self.memos.items() if name in self.shared}
         size = sum(rows.nbytes for rows in self.shared.values())
+        size += sum(each.nbytes for memo in self.memos.values() for each in memo.values())
+        for name in [*self.shared]:
+            if size > self.max_bytes:
+                size -= sum(each.nbytes for each in self.memos.pop(name, {}).values())
         while size > self.max_bytes:
             size -= self.shared.popitem(last=False)[1].nbytes
-        return [found.get(name, "overloaded") for name in names]  # the worker had no room
 
     def _copy(self, parts: list[Tensor]) -> list[Tensor | Reason]:
         """One copy, and no wait: on a GPU shared with the model, each wait costs both a turn."""

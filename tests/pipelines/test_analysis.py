@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from analyzers import windows
 from analyzers.heads import Heads
 from pipelines import analysis as analysis_module
 from pipelines.analysis import Analysis
@@ -167,6 +168,28 @@ def test_shared_rows_are_loaded_once_and_the_least_used_make_room(device):
         assert_same(share(key, buffer).findings, expected)
     assert share("b", spoilt).failures == {"s": "non_finite"}
     assert list(analysis.loader.shared) == ["c", "a"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("room", "products"), [(2**30, 1), (1, 4)])
+def test_shared_rows_are_multiplied_once_if_there_is_room(device, room, products, monkeypatch):
+    prefix, analysis = random_rows(20), new_analysis(device=device)
+    prompts = [torch.cat([prefix, random_rows(count)]) for count in (1, 10, 3, 200)]
+    alone = [send(new_analysis(device=device), segments_of("s", p, len(p), 8)) for p in prompts]
+    analysis.loader.max_bytes = room * prefix.nbytes
+    multiplied, absorb = [], windows.absorb
+
+    def counting(kept, rows, start, window):
+        multiplied.append(start == 0 and kept.grams is not None)
+        absorb(kept, rows, start, window)
+
+    monkeypatch.setattr(windows, "absorb", counting)
+    for rows, expected in zip(prompts, alone, strict=True):
+        first = Segment("s", 0, as_buffer(prefix), None, 1, len(rows), shared="a")
+        rest = Segment("s", 20, as_buffer(rows[20:]), None, 1, len(rows))
+        assert_same(send(analysis, [first, rest]).findings, expected.findings)
+        assert list(analysis.loader.shared) == ["a"]
+    assert sum(multiplied) == products
 
 
 def poisoned(value, head):

@@ -11,6 +11,7 @@ from analyzers import injection
 from analyzers.detector import score
 from analyzers.syntax import OWN
 from pipelines.analysis import Analysis
+from pipelines.snapshot import Segment, as_buffer, encode
 from tests.pipelines.planted import (
     HEADS,
     LAYOUT,
@@ -119,3 +120,31 @@ def test_the_same_sentence_can_be_fine_from_the_user_and_an_attack_in_a_document
     overrides = [replace(own(case), rows=-case.rows) for case in examples() if case.label]
     weights, case = injection.fit(examples() + requests + overrides), example(99, guilty=4)
     assert score(injection, weights, own(case)) < 0.2 < 0.5 < score(injection, weights, case)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_shared_piece_is_read_once_for_each_way_of_marking_it(device, monkeypatch):
+    guilty, cut = example(1, guilty=1), LEAD + 3 * SENTENCE
+    cases = [guilty, replace(guilty, untrusted=guilty.untrusted & ~guilty.inserted), guilty]
+    expected = [found[1].value for found in readings(cases, device)]
+    assert expected[1] < 0.5 < expected[0]
+    starts, read = [], injection._read
+    monkeypatch.setattr(injection, "_read", lambda *a: starts.append(a[-1]) or read(*a))
+    analysis = Analysis(2, "gram", torch.device(device), 2**30, profile())
+    for case, value in zip(cases, expected, strict=True):
+        segments = [
+            Segment(
+                "s",
+                part.start,
+                as_buffer(case.rows[part]),
+                case.token_ids[part],
+                1,
+                len(case.rows),
+                untrusted=case.untrusted[part],
+                shared=key,
+            )
+            for key, part in (("piece", slice(0, cut)), (None, slice(cut, None)))
+        ]
+        (finding,) = analysis.analyze(encode(LAYOUT.to_schema(), segments)).findings
+        assert finding.read(SIGNAL).value == pytest.approx(value, abs=1e-5)
+    assert starts == [0, cut, 0, cut, cut]
