@@ -18,10 +18,10 @@ from pipelines.snapshot import Segment, encode
 from serving.ranks import Joint, Parts
 
 SNAPSHOT_BYTES = 256 * 2**20  # with each of its pieces once, as the analyzer may have none yet
+OWN_BYTES = SNAPSHOT_BYTES // 2  # without pieces, so that a burst of prompts is stored in stages
 NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, which it only names
-# A busy replica sends few large snapshots: the GPU loses time whenever it turns from the model to
-# an analyzer and back.
-SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.001, 0.1
+# A busy replica gathers windows, as a snapshot costs an analyzer some milliseconds at any size.
+SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.0003, 0.03
 DISCOVERY_SECONDS = 1
 PREPARE_SECONDS = 90  # to compile their kernels
 SILENCE_SECONDS = 3  # short enough for a replay to end within the default policy's timeout
@@ -105,14 +105,16 @@ class Lane:
 
     async def _wait_for_turn(self) -> None:
         await self.wake.wait()
-        if sum(map(own_size, self.queue)) < SNAPSHOT_BYTES / 2:
+        if sum(map(own_size, self.queue)) < OWN_BYTES / 2:
             async with self.calling:
                 await asyncio.sleep(self.next_call - time.monotonic())
 
     def _take(self) -> tuple[list[Segment], list[str]]:
-        count, size, named, keys = 0, 0, 0, set()
-        while count < len(self.queue) and size < SNAPSHOT_BYTES and named < NAMED_BYTES:
-            segment = self.queue[count]
+        count, own, size, named, keys = 0, 0, 0, 0, set()
+        for segment in self.queue:
+            if own >= OWN_BYTES or size >= SNAPSHOT_BYTES or named >= NAMED_BYTES:
+                break
+            own += own_size(segment)
             size += own_size(segment) if segment.shared in keys else size_of(segment)
             named += size_of(segment)
             keys.add(segment.shared)

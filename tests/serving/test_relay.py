@@ -97,7 +97,7 @@ def test_a_replay_that_is_no_longer_needed_makes_way():
 def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_replayed(
     monkeypatch,
 ):
-    monkeypatch.setattr(lanes, "SNAPSHOT_BYTES", 2)
+    monkeypatch.setattr(lanes, "OWN_BYTES", 2)
     monkeypatch.setattr(lanes.Lane, "_store", lambda _, own: ([s.sequence for s in own], {}))
 
     async def run():
