@@ -6,7 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from transformers import Gemma3TextConfig, LlamaConfig, OPTConfig, Qwen3NextConfig
+from transformers import (
+    Gemma3TextConfig,
+    LlamaConfig,
+    OPTConfig,
+    Qwen3_5TextConfig,
+    Qwen3NextConfig,
+)
 
 from analyzers import singular_values
 from serving.engine.capture import Capture
@@ -36,6 +42,13 @@ CASES = {
             num_experts_per_tok=4,  # so that rounding cannot change the choice
             moe_intermediate_size=64,
             shared_expert_intermediate_size=64,
+        ),
+        (3,),
+    ),
+    "dense-hybrid": Case(
+        Qwen3_5TextConfig(
+            **SHAPE | LINEAR_SHAPE | {"num_hidden_layers": 4},
+            layer_types=[LINEAR, LINEAR, LINEAR, FULL],
         ),
         (3,),
     ),
