@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 from load import Load, Run, drive
+from results import spread
 
 from pipelines.policy import load_policy
 
@@ -18,14 +19,17 @@ HEADER = (
 )
 
 
-def measure_enforcing(url: str, policy: Path, load: Load, rounds: int) -> str:
+def measure_enforcing(url: str, policy: Path, load: Load, rounds: int, repeats: int) -> str:
     """A table. The server reads `policy`, which this writes."""
     rows = []
     for mode in ("monitor", "enforce"):
         _apply(url, policy, f"mode: {mode}\n{RULES}")
         for count in sorted({1, load.streams}):
-            run = drive(url, replace(load, streams=count), rounds, seed=mode)
-            rows.append(f"| {count:>3} | {mode} | {_cells(run, load.output)} |")
+            each = replace(load, streams=count)
+            runs = [drive(url, each, rounds, f"{mode} {seed}") for seed in range(repeats)]
+            columns = zip(*(_figures(run, load.output) for run in runs), strict=True)
+            cells = map(spread, columns, (0, 1, 0, 0))
+            rows.append(f"| {count:>3} | {mode} | {' | '.join(cells)} |")
     _apply(url, policy, NO_RULES)
     return "\n".join([HEADER, *sorted(rows, key=lambda row: row[:6])])
 
@@ -36,10 +40,9 @@ def _apply(url: str, policy: Path, text: str) -> None:
         time.sleep(0.2)
 
 
-def _cells(run: Run, tokens: int) -> str:
-    """Each is the median over requests."""
+def _figures(run: Run, tokens: int) -> list[float]:
+    """Each time is the median over requests."""
     first = [times[0] for times in run.arrivals]
     between = [(times[-1] - times[0]) / max(1, tokens - 1) for times in run.arrivals]
     pauses = [max(map(float.__sub__, times[1:], times), default=0) for times in run.arrivals]
-    medians = (f"{1000 * statistics.median(each):,.1f}" for each in (first, between, pauses))
-    return " | ".join([*medians, f"{run.rate:,.0f}"])
+    return [*(1000 * statistics.median(each) for each in (first, between, pauses)), run.rate]

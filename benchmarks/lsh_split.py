@@ -11,10 +11,11 @@ import gc
 from functools import partial
 
 import torch
+from random_weights import random_model
 from results import add_json_flag, finish, seconds, spread
 from shape import DEVICE
 from tqdm import trange
-from transformers import AutoConfig, AutoModelForCausalLM, Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 
 from analyzers import LSHAttention, LSHKVCache
 
@@ -44,10 +45,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=9, help="that are timed")
     add_json_flag(parser)
     args = parser.parse_args()
-    torch.manual_seed(0)
-    with DEVICE:
-        config = AutoConfig.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model = random_model(args.model)
     lsh, results = LSHAttention.for_context(args.length), {}
     cases = {
         "exact": ("sdpa", DynamicCache),

@@ -4,6 +4,7 @@
 
 One server has only --return-attention-tokens, and the other --allow-attention-bias too. They run
 one after the other, or with --together side by side, so that all cases take turns.
+--long needs real weights, or those of random_weights.py.
 """
 
 import argparse
@@ -33,18 +34,23 @@ CASES = {
 
 
 def bias_works(url: str, length: int) -> bool:
-    """A large bias must change the second token's logprob far more than a bias of 0 does."""
-    layer, position = httpx.get(f"{url}/monitor/engine").json()["layers"][0], length - 100
-    body = {"prompt": random.Random(0).choices(TOKENS, k=length), "temperature": 0, "logprobs": 0}
+    """A large bias must move the second token's logprobs far more than a bias of 0 does."""
+    layers, position = httpx.get(f"{url}/monitor/engine").json()["layers"], length - 100
+    body = {"prompt": random.Random(0).choices(TOKENS, k=length), "temperature": 0, "logprobs": 20}
     body |= {"max_tokens": 2, "ignore_eos": True}
-    plain, zero, biased = (
+    cases = ({"attention_biases": {n: {position: v} for n in layers}} for v in (0.0, 100.0))
+    plain, *biased = (
         httpx.post(f"{url}/v1/completions", json=body | fields, timeout=None)
         .raise_for_status()
-        .json()["choices"][0]["logprobs"]["token_logprobs"][1]
-        for fields in ({}, *({"attention_biases": {layer: {position: v}}} for v in (0.0, 100.0)))
+        .json()["choices"][0]["logprobs"]["top_logprobs"][1]
+        for fields in ({}, *cases)
     )
-    print(f"Logprobs at {length:,} tokens: {plain}, with 0 {zero}, with 100 {biased}")
-    return abs(biased - plain) > 3 * abs(zero - plain)
+    zero, large = (  # a token that has left the top has fallen at least to its end
+        statistics.mean(abs(top.get(token, min(top.values())) - plain[token]) for token in plain)
+        for top in biased
+    )
+    print(f"At {length:,} tokens, a bias of 0 moves logprobs by {zero:.3g}, and 100 by {large:.3g}")
+    return large > 3 * zero
 
 
 def run_together(

@@ -123,7 +123,8 @@ def run_together(names: list[str], args: argparse.Namespace, flags: list[str]) -
                 results[name]["loads"][str(load)] = row = measure(one, load, args)
                 print(f"{load} {name}: {row}", file=sys.stderr)
             if first and name == "headwatch" and args.enforcing:
-                print(measure_enforcing(one.url, one.policy, load, args.rounds), end="\n\n")
+                table = measure_enforcing(one.url, one.policy, load, args.rounds, args.repeats)
+                print(table, end="\n\n", flush=True)
     return results
 
 
