@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=9, help="that are timed")
     add_json_flag(parser)
     args = parser.parse_args()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # which would make a new plan for each length
     model = random_model(args.model)
     lsh, results = LSHAttention.for_context(args.length), {}
     cases = {
