@@ -4,7 +4,10 @@ import ctypes
 import os
 import random
 import secrets
+import shutil
 import socket
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +19,7 @@ from serving.engine.cpu import NO_GPU
 
 PR_SET_CHILD_SUBREAPER = 36
 REPLICA_PORTS = 100
+DAEMONS = ("gcs_server", "raylet")  # Ray starts neither again
 FAST_PATH_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0")  # HAProxy reaches replicas at 127.0.0.1
 HAPROXY_FILES = {  # short, as Serve adds a node id and a socket's path may have 97 characters
     "CONFIG_FILE_LOC": "config",
@@ -124,11 +128,42 @@ def embedded_ray(folder: Path) -> Iterator[None]:
         with chdir(folder):
             _start_ray(folder, home)
         os.environ["HOME"] = home
-        yield
+        with _ending_with_ray(folder):
+            yield
     finally:
         os.environ["HOME"] = home
         ray.shutdown()
         end_descendants()
+
+
+@contextmanager
+def _ending_with_ray(folder: Path) -> Iterator[None]:
+    """A minute after its daemons die, Ray would abort this process and leave the engine running."""
+    daemons = [child for child in psutil.Process().children() if child.name() in DAEMONS]
+    done = threading.Event()
+
+    def check() -> None:
+        with suppress(psutil.NoSuchProcess):
+            if all(daemon.status() != psutil.STATUS_ZOMBIE for daemon in daemons):
+                return
+        try:
+            print("Ray's own processes were ended, so Headwatch stops.", file=sys.__stderr__)
+        finally:
+            end_descendants()
+            shutil.rmtree(folder, ignore_errors=True)
+            os._exit(1)
+
+    def watch() -> None:
+        while not done.wait(1):
+            check()
+
+    (watcher := threading.Thread(target=watch, name="ray-watch", daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+        check()
 
 
 def _start_ray(folder: Path, home: str) -> None:

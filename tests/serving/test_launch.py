@@ -145,6 +145,37 @@ def test_an_interrupted_start_leaves_nothing(model, folder, sign, number):
     assert "Traceback" not in (folder / "err").read_text()
 
 
+WITH_AN_ORPHAN = """
+import subprocess, time
+from serving.embedded import embedded_ray, prepare_environment
+from serving.launch import scratch_folder
+
+with scratch_folder() as folder:
+    prepare_environment(None, folder)
+    with embedded_ray(folder):
+        subprocess.run(["setsid", "--fork", "sleep", "600"])
+        time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("daemon", ["gcs_server", "raylet"])
+def test_the_death_of_ray_leaves_nothing(folder, daemon):
+    def by_name():
+        assert process.poll() is None
+        with suppress(psutil.NoSuchProcess):
+            found = {child.name(): child for child in process.children(recursive=True)}
+            return "sleep" in found and found
+
+    with started([sys.executable, "-Pc", WITH_AN_ORPHAN], folder, {}) as process:
+        descendants = wait_until(by_name, START_SECONDS)
+        ray_folder = Path(descendants["raylet"].cwd())
+        descendants[daemon].kill()
+        assert process.wait(90) == 1
+    assert not [child for child in descendants.values() if child.is_running()]
+    assert not ray_folder.exists()
+    assert "Ray's own processes were ended" in (folder / "err").read_text()
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """The environment of a client of a local Ray."""
