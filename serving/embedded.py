@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
@@ -149,9 +150,7 @@ def _ending_with_ray(folder: Path) -> Iterator[None]:
         try:
             print("Ray's own processes were ended, so Headwatch stops.", file=sys.__stderr__)
         finally:
-            end_descendants()
-            shutil.rmtree(folder, ignore_errors=True)
-            os._exit(1)
+            abandon(folder, 1)
 
     def watch() -> None:
         while not done.wait(1):
@@ -182,6 +181,13 @@ def _start_ray(folder: Path, home: str) -> None:
         )
     except Exception as error:  # as Ray raises it, when a busy machine makes it miss a deadline
         raise UserError(f"Ray did not start; try again when less is running ({error})") from None
+
+
+def abandon(folder: Path, status: int) -> NoReturn:
+    """Exit without Ray's help, and leave no process and no file."""
+    end_descendants()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(status)
 
 
 def end_descendants() -> None:

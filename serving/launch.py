@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import re
-import shutil
 import signal
 import socket
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from typing import Any, NoReturn
 
 from pipelines.errors import UserError
 from serving.console import StartLog, progress, quiet
-from serving.embedded import embedded_ray, end_descendants, prepare_environment
+from serving.embedded import abandon, embedded_ray, prepare_environment
 from serving.settings import Settings
 
 APPLICATION = "headwatch"
@@ -138,9 +137,7 @@ def on_stop(handler: Any) -> None:
 def _quit(folder: Path, *_: object) -> NoReturn:
     """Stops a start. Libraries that are loading swallow KeyboardInterrupt, or crash on it."""
     on_stop(signal.SIG_IGN)
-    end_descendants()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(INTERRUPTED)
+    abandon(folder, INTERRUPTED)
 
 
 def _check_addresses(settings: Settings) -> None:
