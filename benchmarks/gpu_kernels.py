@@ -16,11 +16,12 @@ from shape import HEADS, INTERVAL, LAYOUT, new_analysis, window
 from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
-from analyzers.kernels.sampled import BITS, TABLES
+from analyzers.kernels.sampled import TABLES
+from analyzers.kernels.simhash import BITS
 from analyzers.ungrounded import RECENT
 
 WINDOWS = 8  # after the prompt's
-GROUPS = {"_reduce_wide": "_reduce", "_reduce_narrow": "_reduce"}
+GROUPS = {"reduce_wide": "reduce", "reduce_narrow": "reduce"}
 
 
 def peaks() -> dict[str, float]:
@@ -45,9 +46,9 @@ def work(prompt: int) -> dict[str, dict[str, float]]:
             "float64": rows * layers * count * d * (d + 1),
             "bytes": rows * row + windows * layers * count * 2 * triangle,
         },
-        "_factor": {"float64": windows * keys * d**3 / 3},
-        "_multiply": {"float64": windows * queries * d**3 * 4 / 3},
-        "_reduce": {"float32": windows * queries * d**3 * 4 / 3},
+        "factor": {"float64": windows * keys * d**3 / 3},
+        "multiply": {"float64": windows * queries * d**3 * 4 / 3},
+        "reduce": {"float32": windows * queries * d**3 * 4 / 3},
         "_bisect": {"float64": windows * queries * 4 * 35 * 3 * d},
         "_hash_queries": {"float16": windows * queries * 8 * hashed},
         "_see": {"float16": sum(lengths) * keys * (hashed + 2 * d * 32)},

@@ -30,8 +30,7 @@ def sample_positions(start: int, end: int) -> list[int]:
 
 def absorb(kept: Kept, rows: Tensor, start: int, window: range) -> None:
     """`rows`, [n, layers, heads + key heads, dim], stand from `start` on within `window`."""
-    fused = rows.is_cuda and kept.grams is not None
-    (absorb_triton if fused else absorb_torch)(kept, rows, start, window)
+    (absorb_triton if rows.is_cuda else absorb_torch)(kept, rows, start, window)
 
 
 def absorb_torch(kept: Kept, rows: Tensor, start: int, window: range) -> None:
@@ -63,9 +62,10 @@ def _triangle(dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
 def absorb_triton(kept: Kept, rows: Tensor, start: int, window: range) -> None:
     n, layers, heads, dim = rows.shape
     tile = min(TILE, block_for(dim))
-    across = triton.cdiv(dim, tile)
+    across = 0 if kept.grams is None else triton.cdiv(dim, tile)
+    grams = kept.grams if across else kept.key_sums  # unread; None would compile a second kernel
     _absorb[layers * heads, 1 + across * (across + 1) // 2](
-        *(rows.contiguous(), *kept, n, start, window.start, len(window)),
+        *(rows.contiguous(), *kept[:3], grams, n, start, window.start, len(window)),
         *(layers, heads, kept.sampled.shape[2], dim, block_for(dim), tile, ROWS, SAMPLED_QUERIES),
     )
 

@@ -17,12 +17,11 @@ from torch import Tensor
 
 from analyzers.heads import Heads, constant
 from analyzers.kernels.ragged import addresses, block_for, tensor_at
-from analyzers.kernels.simhash import BITS, hyperplanes
+from analyzers.kernels.simhash import hyperplanes
 
 TABLES, SEED = 150, 0  # the same planes for every head, analyzer and run
 MIN_COLLISIONS = 2
-TABLES_AT_ONCE = 32
-KEY_BYTES, WARPS, STAGES = 2**14, 4, 3  # of a program's keys
+TABLES_AT_ONCE = 8
 
 
 class Seen(NamedTuple):
@@ -43,7 +42,8 @@ def see_triton(
     signs = queries.new_empty((batch * layers * quads, len(planes)), dtype=torch.int32)
     _hash_queries[(len(signs),)](grouped, planes, signs, len(planes), dim, block_d, num_stages=2)
 
-    block = max(32, KEY_BYTES // max(256, block_d * queries.itemsize))
+    # Each program reads all the planes, so it takes as many keys as fit.
+    block, warps = (128, 8) if block_d * queries.itemsize <= 256 else (32, 4)
     blocks = triton.cdiv(length, block)
     parts = centres.new_full((3, batch, layers, 4 * quads, n, blocks), -torch.inf)
     shallow = centres.new_empty((batch, quads, n, length))
@@ -52,9 +52,10 @@ def see_triton(
         *(addresses(keys), centres, key_heads, grouped, distances[:, :, 0].contiguous()),
         *(constant(heads.scales, device), heads.soft_caps and constant(heads.soft_caps, device)),
         *(slopes, shares, planes, signs, parts, shallow, length, heads.shallowest),
-        *(layers, len(heads.key_heads), quads, dim, block_d, block, TABLES, BITS, TABLES_AT_ONCE),
-        num_warps=WARPS,
-        num_stages=STAGES,
+        *(layers, len(heads.key_heads), quads, dim, block_d, block),
+        *(TABLES, len(planes), TABLES_AT_ONCE),
+        num_warps=warps,
+        num_stages=3 if block_d <= 256 else 1,
     )
     parts = parts.index_select(3, back)
     everything, found = parts[:2].logsumexp(-1)
@@ -96,13 +97,13 @@ def _hash_queries(
     queries: tl.tensor, planes: tl.tensor, signs: tl.tensor,
     PLANES: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A word for each plane: which of the quad's queries lie on its positive side."""
+    """A word for each plane: which of the quad's queries do not lie on its positive side."""
     quad, bit, dims = tl.program_id(0).to(tl.int64), tl.arange(0, 32), tl.arange(0, BLOCK_D)
     own = tl.load(queries + (quad * 32 + bit[:, None]) * D + dims, dims[None, :] < D, other=0)
     own = _as_half(own.to(tl.float32))
     for first in range(0, PLANES, 64):
         plane = first + tl.arange(0, 64)
-        sides = tl.dot(tl.load(planes + plane[:, None] * BLOCK_D + dims), own.T) > 0
+        sides = tl.dot(tl.load(planes + plane[:, None] * BLOCK_D + dims), own.T) <= 0
         tl.store(signs + quad * PLANES + plane, tl.sum(sides.to(tl.int32) << bit[None, :], 1))
 
 
@@ -113,7 +114,7 @@ def _see(
     planes: tl.tensor, signs: tl.tensor, parts: tl.tensor, shallow: tl.tensor,
     longest: int, shallowest: int,
     LAYERS: tl.constexpr, KEYS: tl.constexpr, QUADS: tl.constexpr, D: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, TABLES: tl.constexpr, BITS: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, TABLES: tl.constexpr, PLANES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     program, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
@@ -141,8 +142,8 @@ def _see(
         tl.store(shallow + query * longest + rows, sums, mask=rows <= last)
 
     centre = tl.load(centres + (sequence * LAYERS * KEYS + vector) * D + dims, dims < D, other=0)
-    centred = _as_half(keys.to(tl.float32) - centre)
-    words = _collide_twice(centred, planes, signs, program, TABLES, BITS, WIDTH)
+    centred = _as_half(centre - keys.to(tl.float32))
+    words = _collide_twice(centred, planes, signs + program * PLANES, TABLES, PLANES, WIDTH)
     visible = rows <= at[None, :]
     found = visible & ((words[:, None] >> bit[None, :]) & 1 != 0)
     top = tl.max(tl.where(visible, logits, -3e38), 0)
@@ -156,23 +157,29 @@ def _see(
 
 @triton.jit
 def _collide_twice(
-    keys: tl.tensor, planes: tl.tensor, signs: tl.tensor, program: tl.tensor,
-    TABLES: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr,
+    keys: tl.tensor, planes: tl.tensor, signs: tl.tensor,
+    TABLES: tl.constexpr, PLANES: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A word for each key: the queries whose code it has in two tables or more."""
-    GROUPS: tl.constexpr = (TABLES + WIDTH - 1) // WIDTH
-    column, dims = tl.arange(0, WIDTH)[None, :], tl.arange(0, keys.shape[1])[:, None]
-    signs += program * (GROUPS * BITS * WIDTH)
-    once = tl.zeros((keys.shape[0], WIDTH), tl.int32)
+    """A word for each key: the queries whose code it has in two tables or more.
+
+    The keys are negated, so that a product's sign bit is the bit of the code.
+    """
+    ROWS: tl.constexpr = keys.shape[0]
+    column, dims = tl.arange(0, 8 * WIDTH)[None, :], tl.arange(0, keys.shape[1])[:, None]
+    once = tl.zeros((ROWS, WIDTH), tl.int32)
     twice = tl.zeros_like(once)
-    for group in range(GROUPS):
-        equal = tl.zeros_like(once) - (group * WIDTH + column < TABLES).to(tl.int32)
-        for bit in range(BITS):
-            plane = (group * BITS + bit) * WIDTH + column
-            sides = tl.dot(keys, tl.load(planes + plane * keys.shape[1] + dims))
-            equal &= tl.load(signs + plane) ^ tl.where(sides > 0, 0, -1)
-        twice |= once & equal
-        once |= equal
+    for first in range(0, PLANES, 8 * WIDTH):
+        plane = first + column
+        words = tl.load(signs + plane)
+        sides = tl.dot(keys, tl.load(planes + plane * keys.shape[1] + dims))
+        agree = words ^ (sides.to(tl.int32, bitcast=True) >> 31)
+        agree = tl.permute(tl.reshape(agree, (ROWS, 2, 2, 2, WIDTH)), (0, 4, 1, 2, 3))
+        for _ in tl.static_range(3):  # over a table's eight bits
+            half, other = tl.split(agree)
+            agree = half & other
+        agree = tl.where(first // 8 + tl.arange(0, WIDTH)[None, :] < TABLES, agree, 0)
+        twice |= once & agree
+        once |= agree
     return tl.reduce((once, twice), 1, _count_to_two)[1]
 
 

@@ -1,13 +1,19 @@
 """Kernels that read rows as they would be at position 0. `turns` is `Rotary.turns`."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from analyzers.kernels.ragged import addresses, block_for, tensor_at
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Three bfloat16 products leave a cosine right to about 1e-6. The interpreter does not have them.
+PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x3")
 
 
 def undo_triton(rows: Tensor, positions: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
@@ -53,10 +59,20 @@ def _pairs(PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr) 
 
 
 @triton.jit
-def _cos_sin(turns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Whole turns come off in float64, as a position may be in the millions."""
-    angles = (turns - tl.floor(turns + 0.5)).to(tl.float32) * 6.283185307179586
-    return tl.cos(angles), tl.sin(angles)
+def _fixed(turns: tl.tensor) -> tl.tensor:
+    """In 2⁻⁶⁴ of a turn, so that whole turns overflow: a position may be in the millions."""
+    return ((turns - tl.floor(turns)) * 2.0**63).to(tl.int64) << 1
+
+
+@triton.jit
+def _cos_sin(fixed: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Within half a turn, the GPU's own instructions are right to 5e-7."""
+    angles = (fixed >> 32).to(tl.int32).to(tl.float32) * (math.tau / 2**32)
+    if INTERPRETED:
+        cos, sin = tl.cos(angles), tl.sin(angles)
+    else:
+        cos, sin = libdevice.fast_cosf(angles), libdevice.fast_sinf(angles)
+    return cos, sin
 
 
 @triton.jit
@@ -66,8 +82,8 @@ def _undo(
 ) -> None:  # fmt: skip
     row, layer = tl.program_id(0).to(tl.int64), tl.program_id(1)
     pair, first, second = _pairs(PAIRS, INTERLEAVED, BLOCK)
-    rates = tl.load(turns + layer * PAIRS + pair, pair < PAIRS, other=0)
-    cos, sin = _cos_sin(tl.load(positions + row).to(tl.float64) * rates)
+    rates = _fixed(tl.load(turns + layer * PAIRS + pair, pair < PAIRS, other=0))
+    cos, sin = _cos_sin(tl.load(positions + row) * rates)
     for done in range(0, HEADS, 16):
         head = (done + tl.arange(0, 16))[:, None]
         at = ((row * tl.num_programs(1) + layer) * HEADS + head) * D
@@ -93,7 +109,7 @@ def _nearest(
     if end <= start:
         return
     pair, first, second = _pairs(PAIRS, INTERLEAVED, BLOCK)
-    rates = tl.load(turns + vector // HEADS * PAIRS + pair, pair < PAIRS, other=0)
+    rates = _fixed(tl.load(turns + vector // HEADS * PAIRS + pair, pair < PAIRS, other=0))
     keys = tensor_at(table, sequence, like.dtype.element_ty) + vector * D
     own = directions + (program * N + tl.arange(0, N)[:, None]) * D
     own_x, own_y = tl.load(own + first, first < D, 0), tl.load(own + second, second < D, 0)
@@ -105,10 +121,10 @@ def _nearest(
         at = keys + row * (LAYERS * HEADS * D)
         x = tl.load(at + first, (row < end) & (first < D), other=0).to(tl.float32)
         y = tl.load(at + second, (row < end) & (second < D), other=0).to(tl.float32)
-        cos, sin = _cos_sin(row.to(tl.float64) * rates)
+        cos, sin = _cos_sin(row * rates)
         x, y = x * cos + y * sin - centre_x, y * cos - x * sin - centre_y
-        products = tl.dot(x, own_x.T, input_precision="tf32x3")
-        products = tl.dot(y, own_y.T, products, input_precision="tf32x3")
+        products = tl.dot(x, own_x.T, input_precision=PRECISION)
+        products = tl.dot(y, own_y.T, products, input_precision=PRECISION)
         norms = tl.maximum(tl.sqrt(tl.sum(x * x + y * y, 1, keep_dims=True)), 1e-12)
         best = tl.maximum(best, tl.where(row < end, products * (1 / norms), -1))
     tl.atomic_max(nearest + program * N + tl.arange(0, N), tl.max(best, 0), sem="relaxed")

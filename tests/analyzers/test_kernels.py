@@ -1,4 +1,4 @@
-"""Each kernel against its torch twin: on a GPU, and on the CPU in Triton's interpreter."""
+"""Each kernel against its torch twin: on a GPU, and interpreted or emulated on the CPU."""
 
 import os
 import subprocess
@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from analyzers.kernels import eigenvalues, simhash
+from analyzers.kernels import cuda, eigenvalues, simhash
+from tests.analyzers import cuda_on_cpu
 
 
 def check_simhash(device, rounding):
@@ -47,7 +48,7 @@ def check_eigenvalues(device, sizes, whole):
         matrices = matrices.unflatten(0, (3, 3))
         # Asked for all eigenvalues, it stays in float64. Asked for a few, it turns to float32.
         for count, share in [(d, 1e-8)] * (d in whole) + [(min(d, 4), 1e-5)]:
-            values = eigenvalues.top_eigenvalues_triton(matrices.to(device), count).cpu()
+            values = eigenvalues.top_eigenvalues_fused(matrices.to(device), count).cpu()
             expected = eigenvalues.top_eigenvalues_torch(matrices, count)
             assert values.shape == expected.shape
             error = (values - expected).abs()
@@ -63,6 +64,23 @@ def test_kernels_match_their_twins_on_a_gpu():
     check_eigenvalues("cuda", sizes, whole=sizes)
 
 
+@pytest.mark.gpu
+def test_eigenvalues_are_the_same_in_every_block_of_a_full_gpu():
+    """A race between a block's threads would show."""
+    torch.manual_seed(0)
+    x = torch.randn(128, 300, dtype=torch.float64) / torch.arange(1, 129)[:, None]
+    values = eigenvalues.top_eigenvalues((x @ x.T).cuda().expand(5000, -1, -1), 4).cpu()
+    assert (values == values[0]).all()
+    torch.testing.assert_close(values[0], torch.linalg.svdvals(x)[:4] ** 2, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("file", ["congruence.cu", "tridiagonal.cu"])
+def test_cuda_kernels_compile(file, architecture):
+    assert bytes(cuda.build(file, architecture, D=40).code).startswith(b"\x7fELF")
+
+
+@cuda_on_cpu.needs_compiler
 def test_kernels_match_their_twins_in_the_interpreter():
     """Triton reads the variable when a kernel is defined, so this takes a process of its own."""
     result = subprocess.run(
@@ -91,5 +109,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     check_simhash("cpu", rounding=1e-6)
     check_collisions("cpu")
-    check_eigenvalues("cpu", [1, 5, 34], whole=[1, 5])
+    cuda.module = cuda_on_cpu.module
+    check_eigenvalues("cpu", [1, 5, 34, 128], whole=[1, 5])
     print("matched")

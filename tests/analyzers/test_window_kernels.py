@@ -1,4 +1,4 @@
-"""The kernels that read histories, against their twins: on a GPU, and in Triton's interpreter."""
+"""The kernels that read histories, against their twins: on a GPU, and on the CPU."""
 
 import os
 import subprocess
@@ -13,9 +13,10 @@ import torch.nn.functional as F
 
 from analyzers import ungrounded
 from analyzers.heads import Heads
-from analyzers.kernels import absorb, congruence, simhash, unrotate
+from analyzers.kernels import absorb, congruence, cuda, simhash, unrotate
 from analyzers.rotary import Rotary
 from analyzers.windows import History, Windows
+from tests.analyzers import cuda_on_cpu
 
 # Five heads of one key head, which are two quads, and one of another.
 HEADS = Heads((7, 3), (0, 1, 2, 3, 4, 11), (0, 0, 0, 0, 0, 2), 16, scales=(0.25, 0.1))
@@ -55,6 +56,11 @@ def check_absorb(device, dim, dtype):
         torch.testing.assert_close(kept.grams.cpu(), expected.grams, rtol=1e-13, atol=1e-12)
     wide = rows.double().movedim(0, -2)
     torch.testing.assert_close(absorb.unpack(kept.grams.cpu(), dim), wide.mT @ wide)
+    bare = absorb.Kept(*map(torch.zeros_like, kept[:3]), grams=None)
+    absorb.absorb_triton(bare, rows.to(device), 0, short)
+    assert torch.equal(bare.keys[:110], kept.keys[:110])
+    assert torch.equal(bare.sampled[:5], kept.sampled[:5])
+    torch.testing.assert_close(bare.key_sums, kept.key_sums, rtol=1e-13, atol=1e-12)
 
 
 def check_congruence(device, dim):
@@ -65,11 +71,10 @@ def check_congruence(device, dim):
     grams = [history_of(heads, rows).kept.grams for rows in (varied, short, short[:1], 0 * short)]
     diagonal = torch.eq(*torch.triu_indices(dim, dim))
     grams[2][..., diagonal] *= 1 - 1e-11  # as after much rounding: it takes more jitter
-    found = congruence.congruent_triton(heads, [gram.to(device) for gram in grams]).cpu()
+    found = congruence.congruent_fused(heads, [gram.to(device) for gram in grams]).cpu()
     expected = congruence.congruent_torch(heads, grams)
     assert torch.linalg.cholesky_ex(absorb.unpack(grams[2], dim)).info.all() or dim == 1
-    assert ((found - found.mT).abs() <= 1e-13 * found.abs().amax((-1, -2), True)).all()
-    values, expected = torch.linalg.eigvalsh(found), torch.linalg.eigvalsh(expected)
+    values, expected = torch.linalg.eigvalsh(found, "U"), torch.linalg.eigvalsh(expected)
     assert ((values - expected).abs() <= 1e-9 * expected.abs() + 1e-11 * expected[..., -1:]).all()
 
 
@@ -130,6 +135,7 @@ def test_kernels_match_their_twins_on_a_gpu(dim, dtype):
     check_unrotate("cuda", dim, pairs, dim == 256, dtype)
 
 
+@cuda_on_cpu.needs_compiler
 def test_kernels_match_their_twins_in_the_interpreter():
     result = subprocess.run(
         [sys.executable, "-m", "tests.analyzers.test_window_kernels"],
@@ -144,7 +150,8 @@ def test_kernels_match_their_twins_in_the_interpreter():
 if __name__ == "__main__":
     torch.manual_seed(0)
     check_absorb("cpu", 70, torch.float16)
-    check_congruence("cpu", 19)
+    cuda.module = cuda_on_cpu.module
+    check_congruence("cpu", 35)
     check_seen("cpu", replace(SHAPED, dim=24), torch.float32)
     for shape in [(32, 16, False), (20, 4, False), (16, 8, True), (7, 0, False)]:
         check_unrotate("cpu", *shape, torch.float32)
