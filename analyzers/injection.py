@@ -5,7 +5,7 @@ probe for each. A token leaves only its probe's few units behind, and its querie
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -25,7 +25,7 @@ from analyzers.windows import History, Windows
 SIGNAL = Signal("injection.score", needs_profile=True, step_one=True)
 TASK = "injection"
 
-CHUNK = 2**23  # numbers widened to float32 at once
+CHUNK = 2**24  # numbers widened to float32 at once
 PARTS = 32
 BACKGROUND = 0.5  # the weight of a sentence that was not inserted, beside 1 for an insertion
 FULL_SENTENCE = 16  # tokens; a shorter one weighs less
@@ -43,19 +43,20 @@ def observe(weights: Weights, history: History, rows: Tensor) -> None:
     marks, memo = history.untrusted[start:], {} if history.memo is None else history.memo
     if history.step == 1 and marks.any() and len(history.token_ids) == history.length:
         if (key := (TASK, start, marks.tobytes())) not in memo:
-            memo[key] = torch.cat([*_read(weights, history.heads, rows, marks, start)])
+            memo[key] = _read(weights, history.heads, rows, marks, start)
         history.extend(TASK, memo[key])
 
 
-def _read(
-    weights: Weights, heads: Heads, rows: Tensor, marks: np.ndarray, start: int
-) -> Iterator[Tensor]:
-    """The units of the untrusted rows, some at a time."""
-    places = np.flatnonzero(marks)
-    for part in np.array_split(places, -(-len(places) * rows[0].numel() // CHUNK)):
-        features = _features(heads, rows, part, start)
-        as_document, as_own = (_units(features, weights["weight"]) + weights["bias"]).unbind(1)
-        yield torch.where(to_device(marks[part, None] == OWN, rows.device), as_own, as_document)
+def _read(weights: Weights, heads: Heads, rows: Tensor, marks: np.ndarray, start: int) -> Tensor:
+    """The units of the untrusted rows, each from the probe for its kind."""
+    places, size = np.flatnonzero(marks), max(1, CHUNK // rows[0].numel())
+    own, parts = marks[places] == OWN, []
+    for probe, chosen in enumerate([places[~own], places[own]]):
+        for first in range(0, len(chosen), size):
+            features = _features(heads, rows, chosen[first : first + size], start)
+            parts.append(_units(features, weights["weight"][probe]) + weights["bias"][probe])
+    back = own.argsort(kind="stable").argsort()
+    return torch.cat(parts).index_select(0, to_device(back, rows.device))
 
 
 def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
@@ -95,12 +96,10 @@ def _features(heads: Heads, rows: Tensor, places: np.ndarray, start: int = 0) ->
 
 
 def _units(features: Tensor, weight: Tensor) -> Tensor:
-    """[n, probes, units]. One long, thin product would leave most of a GPU idle, so it is cut."""
+    """[n, units]. One long, thin product would leave most of a GPU idle, so it is cut."""
     parts = math.gcd(features.shape[1], PARTS)
-    x, w = (
-        each.unflatten(1, (parts, -1)).transpose(0, 1) for each in (features, weight.flatten(0, 1))
-    )
-    return (x @ w.mT).sum(0).unflatten(1, weight.shape[:2])
+    x, w = (each.unflatten(1, (parts, -1)).transpose(0, 1) for each in (features, weight))
+    return (x @ w.mT).sum(0)
 
 
 def _tabulate(sentences: Sentences, count: int) -> np.ndarray:

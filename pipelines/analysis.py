@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from math import prod
 
 import numpy as np
@@ -102,10 +103,9 @@ class Analysis:
             if self.histories[sequence].length == segment.length:
                 ended.append(sequence)
         outcome.findings += self._measure(layout, ended)
-        if searches:
-            self._wait()
+        fetched = iter(self._fetch([tensor for *_, top in searches for tensor in top]))
         for sequence, ask, top in searches:
-            entries = write_entries(ask, layout.heads.layers, top)
+            entries = write_entries(ask, layout.heads.layers, Top(*islice(fetched, len(top))))
             outcome.entries.setdefault(sequence, []).extend(entries)
         return outcome
 
@@ -118,9 +118,13 @@ class Analysis:
         self.analyze(encode(layout.to_schema(), [prompt, output]))
         self.release([WARM_UP])
 
-    def _wait(self) -> None:
-        if self.device.type == "cuda":
+    def _fetch(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Copy them to the host. A kernel between two copies would cost a shared GPU a turn."""
+        dense = [tensor.contiguous() for tensor in tensors]
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in dense]
+        if copies and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+        return copies
 
     def _append(self, layout: Layout, segment: Segment, rows: torch.Tensor) -> Reason | None:
         if not (segment.step and segment.length):
@@ -153,9 +157,8 @@ class Analysis:
             results = {k: v for analyzer in ANALYZERS for k, v in analyzer.measure(windows).items()}
             for detector, weights in self._detectors(layout):
                 results |= detector.measure(weights, windows)
-            copies = {name: result.to("cpu", non_blocking=True) for name, result in results.items()}
-            self._wait()
-            arrays = {name: copy.numpy() for name, copy in copies.items()}
+            copies = zip(results, self._fetch(results.values()), strict=True)
+            arrays = {name: copy.numpy() for name, copy in copies}
             for i, (sequence, history) in enumerate(zip(batch, windows.histories, strict=True)):
                 values = {name: array[i, ...].copy() for name, array in arrays.items()}
                 yield Finding(

@@ -37,12 +37,12 @@ class Entry(NamedTuple):
 
 
 def search(ask: Ask, history: History, rows: torch.Tensor) -> Top:
-    """`rows` are the last that `history` has taken. The result is ready once the device is."""
+    """`rows` are the last that `history` has taken."""
     at = [ask.prompt_length + step - 1 for step in ask.phases]
     places = to_device(at, rows.device) - (history.length - len(rows))
     queries, keys = history.heads.split(rows)[0][places], history.tensors["keys"]
-    top = top_tokens(history.heads, queries, at, keys, ask.top_k, ask.heads, ask.window, ask.biases)
-    return Top(*(tensor.to("cpu", non_blocking=True) for tensor in top))
+    options = ask.top_k, ask.heads, ask.window, ask.biases
+    return top_tokens(history.heads, queries, at, keys, *options)
 
 
 def write_entries(ask: Ask, watched: tuple[int, ...], top: Top) -> Iterator[Entry]:
