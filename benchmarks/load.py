@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import re
 import subprocess
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 import aiohttp
 import httpx
@@ -21,6 +23,7 @@ from serving.embedded import free_ports
 
 STOCK = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 HEADWATCH = (sys.executable, "-m", "serving", "serve")
+MPS = "nvidia-cuda-mps-control"
 TOKENS = range(1000, 30000)  # in any model's vocabulary, and no special tokens
 
 
@@ -48,9 +51,10 @@ class Run:
 
 
 @contextmanager
-def server(command: list[str]) -> Iterator[str]:
+def server(command: list[str], env: dict[str, str] | None = None) -> Iterator[str]:
     (port,) = free_ports(1)
-    process = subprocess.Popen([*command, "--host=127.0.0.1", f"--port={port}"], stdout=sys.stderr)
+    command = [*command, "--host=127.0.0.1", f"--port={port}"]
+    process = subprocess.Popen(command, stdout=sys.stderr, env=env)
     try:
         url = f"http://127.0.0.1:{port}"
         while not _healthy(url):
@@ -61,6 +65,18 @@ def server(command: list[str]) -> Iterator[str]:
     finally:
         process.terminate()
         process.wait()
+
+
+@contextmanager
+def multi_process_service() -> Iterator[dict[str, str]]:
+    """Runs NVIDIA's MPS for the programs that get this environment, and for no others."""
+    with TemporaryDirectory() as folder:
+        env = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+        subprocess.run([MPS, "-d"], env=env, check=True)
+        try:
+            yield env
+        finally:
+            subprocess.run([MPS], input=b"quit\n", env=env, check=True)
 
 
 @contextmanager

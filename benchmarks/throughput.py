@@ -3,7 +3,8 @@
     python benchmarks/throughput.py MODEL [--loads 64x512:256 ...] [--json FILE] [vLLM flags]
 
 The servers run one after the other, or with --together start side by side and take each load in
-turn. Those of --also get the first load alone. Each stream sends a request when its last ends.
+turn. --also adds eager vLLM or --layers all for the first load, or Headwatch under NVIDIA's MPS.
+Each stream sends a request when its last ends.
 Prompts are random tokens, so only a shared prefix is cached, and every output has its full length.
 Headwatch sends its traces to a receiver in this process.
 With --enforcing, it also edits Headwatch's policy to show what holding tokens costs.
@@ -16,7 +17,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import product
 from pathlib import Path
@@ -25,14 +26,27 @@ from typing import NamedTuple
 
 import httpx
 from enforcing import NO_RULES, measure_enforcing
-from load import HEADWATCH, STOCK, Load, drive, scrape, scrape_when_idle, server, side_by_side
+from load import (
+    HEADWATCH,
+    STOCK,
+    Load,
+    drive,
+    multi_process_service,
+    scrape,
+    scrape_when_idle,
+    server,
+    side_by_side,
+)
 from results import add_json_flag, finish, spread
 from shape import save_random_profile
 
 from serving.embedded import free_ports
 
 LOADS = ["64x512:256", "1x512:256", "256x512:256", "32x8192:64", "64x4096+128:256"]
-WATCHED = {"headwatch": [], "all-layers": ["--layers=all"]}
+# Rows of all layers come faster than one analyzer takes them: this has room for the first load's.
+ROOM = "--max-model-len=-1 --shadow-bytes=20GiB --queue-bytes=16GiB --analyzer-bytes=10GiB"
+WATCHED = {"headwatch": [], "mps": [], "all-layers": ["--layers=all", *ROOM.split()]}
+FIRST_LOAD_ONLY = ("eager", "all-layers")
 UNWATCHED = {"stock": [], "eager": ["--enforce-eager"]}
 
 
@@ -90,16 +104,18 @@ def started(name: str, args: argparse.Namespace, flags: list[str]) -> Iterator[S
         with server([*STOCK, args.model, *flags, *own]) as url:
             yield Server(url)
         return
-    with TemporaryDirectory() as folder:
+    sharing = multi_process_service() if name == "mps" else nullcontext()
+    with TemporaryDirectory() as folder, sharing as env:
         (port,), policy = free_ports(1), Path(folder, "policy.yaml")
         policy.write_text(NO_RULES)
         own = [*WATCHED[name], f"--metrics-port={port}", f"--policy={policy}"]
-        if name == "headwatch" and args.profile == "random":
+        profile = name != "all-layers" and args.profile  # which is fitted to the default layers
+        if profile == "random":
             save_random_profile(args.model, Path(folder))
             own.append(f"--profile={folder}")
-        elif name == "headwatch" and args.profile:
-            own.append(f"--profile={args.profile}")
-        with server([*HEADWATCH, args.model, *flags, *own]) as url:
+        elif profile:
+            own.append(f"--profile={profile}")
+        with server([*HEADWATCH, args.model, *flags, *own], env) as url:
             yield Server(url, port, policy)
 
 
@@ -119,7 +135,7 @@ def run_together(names: list[str], args: argparse.Namespace, flags: list[str]) -
         results = {name: describe(one) for name, one in servers.items()}
         for load, (name, one) in product(args.loads, servers.items()):
             first = load is args.loads[0]
-            if first or name not in args.also:
+            if first or name not in FIRST_LOAD_ONLY:
                 results[name]["loads"][str(load)] = row = measure(one, load, args)
                 print(f"{load} {name}: {row}", file=sys.stderr)
             if first and name == "headwatch" and args.enforcing:
@@ -152,7 +168,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--loads", nargs="+", type=Load.parse, default=[*map(Load.parse, LOADS)],
                         metavar="STREAMSx[SHARED+]IN:OUT")  # fmt: skip
-    parser.add_argument("--also", nargs="+", default=[], choices=["eager", "all-layers"])
+    parser.add_argument("--also", nargs="+", default=[], choices=[*FIRST_LOAD_ONLY, "mps"])
     parser.add_argument("--together", action="store_true", help="give --kv-cache-memory-bytes too")
     parser.add_argument("--profile", help="a folder, or `random`, so that fitted detectors run")
     parser.add_argument("--rounds", type=int, default=3, help="requests a stream in each run")
@@ -168,9 +184,10 @@ def main() -> None:
     names, results = ["stock", "headwatch", *args.also], {}
     for group in [names] if args.together else [[name] for name in names]:
         results |= run_together(group, args, flags)
-    results["headwatch"]["trace_bytes"] = TraceSink.received
-    show(results)
-    finish(args, results)
+        if "headwatch" in results:  # so far, in case a later server fails
+            results["headwatch"].setdefault("trace_bytes", TraceSink.received)
+            show(results)
+            finish(args, results)
     rows = results["headwatch"]["loads"].values()
     sys.exit(any(row["checked"] != row["sent"] for row in rows))
 

@@ -21,7 +21,7 @@ SNAPSHOT_BYTES = 256 * 2**20  # with each of its pieces once, as the analyzer ma
 OWN_BYTES = SNAPSHOT_BYTES // 2  # without pieces, so that a burst of prompts is stored in stages
 NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, which it only names
 # A busy replica gathers windows, as a snapshot costs an analyzer some milliseconds at any size.
-SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.0003, 0.03
+SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.0005, 0.08
 DISCOVERY_SECONDS = 1
 PREPARE_SECONDS = 90  # to compile their kernels
 SILENCE_SECONDS = 3  # short enough for a replay to end within the default policy's timeout
