@@ -20,7 +20,7 @@ class Rotary:
     interleaved: bool  # pairs are neighbours; otherwise i goes with i + pairs
 
     def undo(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """[n, layers, heads, dim] at `positions` as they would be at position 0, in float32."""
+        """[n, layers, heads, dim] at integer `positions` as they would be at 0, in float32."""
         if rows.is_cuda:
             return undo_triton(rows, positions, self.turns(rows.device), self.interleaved)
         angles = positions[:, None, None, None] * self.turns(rows.device)[:, None] * math.tau

@@ -16,7 +16,10 @@ TILE = 16
 
 
 def congruent(heads: Heads, grams: Sequence[Tensor]) -> Tensor:
-    """Each sequence's `Kept.grams` gives [batch, layers, heads, dim, dim], as upper triangles."""
+    """Each sequence's `Kept.grams` gives [batch, layers, heads, dim, dim].
+
+    On a GPU, what lies below the diagonal may be left unwritten.
+    """
     fused = grams[0].is_cuda and heads.dim <= MAX_SIZE
     return (congruent_fused if fused else congruent_torch)(heads, grams)
 

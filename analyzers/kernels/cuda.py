@@ -34,6 +34,8 @@ class Module:
         """On torch's current stream. To the kernel, an int is a long and a float a double."""
         from cuda.core import Device, LaunchConfig, Stream, launch
 
+        if 0 in grid:
+            return
         words = (each.data_ptr() if isinstance(each, Tensor) else each for each in values)
         with torch.cuda.device(self.device):
             Device(self.device.index).set_current()

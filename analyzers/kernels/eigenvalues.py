@@ -30,7 +30,7 @@ def top_eigenvalues_torch(matrices: Tensor, count: int) -> Tensor:
 
 def top_eigenvalues_fused(matrices: Tensor, count: int) -> Tensor:
     d = matrices.shape[-1]
-    flat = matrices.reshape(-1, d, d).contiguous()
+    flat = matrices.reshape(-1, d, d).double().contiguous()
     n, rests = len(flat), torch.empty_like(flat, dtype=torch.float32)
     traces, bands, values = (flat.new_empty((n, size)) for size in (1, 2 * d, count))
     done = flat.new_empty(n, dtype=torch.int32)
@@ -64,7 +64,7 @@ def _bisect(
 
 @triton.jit
 def _count(band: tl.tensor, shifts: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """How many eigenvalues exceed each shift: one for each minor with the sign of the last."""
+    """How many eigenvalues exceed each shift: as many as minors have their predecessor's sign."""
     pivot, coupling = tl.full(shifts.shape, 1, tl.float64), tl.zeros((), tl.float64)
     larger = tl.zeros(shifts.shape, tl.int32)
     for first in range(0, D, 8):  # a division is slow, and eight steps without stay within range

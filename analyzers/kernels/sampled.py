@@ -162,7 +162,7 @@ def _collide_twice(
 ) -> tl.tensor:  # fmt: skip
     """A word for each key: the queries whose code it has in two tables or more.
 
-    The keys are negated, so that a product's sign bit is the bit of the code.
+    `keys` come negated, so that a product's sign bit is the bit of the code.
     """
     ROWS: tl.constexpr = keys.shape[0]
     column, dims = tl.arange(0, 8 * WIDTH)[None, :], tl.arange(0, keys.shape[1])[:, None]

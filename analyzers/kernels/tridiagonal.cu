@@ -91,7 +91,7 @@ extern "C" __global__ __launch_bounds__(256, 2) void reduce_wide(
     return m.across(parts[m.c]);
   };
   trace = total(trace, sums[0]);
-  if (threadIdx.x == 0) traces[matrix] = fmax(trace, 0.0);
+  if (threadIdx.x == 0) traces[matrix] = trace < 0 ? 0 : trace;  // NaN stays
   double scale = trace > 0 ? 1 / trace : 1;
   m.each([&](double& number, int i, int j) {
     number *= scale;

@@ -1,10 +1,12 @@
 // Enough of CUDA to run our kernels on a CPU. A block's threads are coroutines, and one runs on
-// until it must wait, so a missing barrier gives a wrong result. Odd blocks run them backwards.
+// until it must wait, so a missing barrier gives a wrong result or an abort.
+// Odd blocks run them backwards.
 
 #include <ucontext.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <functional>
 #include <vector>
 
@@ -26,11 +28,16 @@ std::vector<Thread> threads;
 ucontext_t scheduler;
 std::function<void()> kernel;
 int running;
+long idle;  // turns since a thread last got anywhere
 
-inline void give_way() { swapcontext(&threads[threadIdx.x].context, &scheduler); }
+inline void give_way() {
+  if (++idle > 10'000) abort();  // they wait for each other
+  swapcontext(&threads[threadIdx.x].context, &scheduler);
+}
 
 inline void __syncthreads() {
   int count = ++threads[threadIdx.x].barriers;
+  idle = 0;
   for (Thread& other : threads)
     while (other.barriers < count) give_way();
 }
@@ -39,6 +46,7 @@ template <class T>
 T __shfl_sync(unsigned, T value, int source) {
   Thread& own = threads[threadIdx.x];
   int count = ++own.shuffles;
+  idle = 0;
   own.sent[count % 2] = value;
   for (unsigned lane = 0; lane < 32; lane++)
     while (threads[threadIdx.x / 32 * 32 + lane].shuffles < count) give_way();

@@ -48,11 +48,14 @@ def check_eigenvalues(device, sizes, whole):
         matrices = matrices.unflatten(0, (3, 3))
         # Asked for all eigenvalues, it stays in float64. Asked for a few, it turns to float32.
         for count, share in [(d, 1e-8)] * (d in whole) + [(min(d, 4), 1e-5)]:
-            values = eigenvalues.top_eigenvalues_fused(matrices.to(device), count).cpu()
+            values = eigenvalues.top_eigenvalues_fused(matrices.triu().to(device), count).cpu()
             expected = eigenvalues.top_eigenvalues_torch(matrices, count)
             assert values.shape == expected.shape
             error = (values - expected).abs()
             assert (error <= share * expected + 1e-14 * expected[..., :1]).all(), (d, count)
+    spoiled = torch.full((1, 5, 5), torch.nan, dtype=torch.float64, device=device)
+    assert eigenvalues.top_eigenvalues_fused(spoiled, 2).isnan().all()
+    assert eigenvalues.top_eigenvalues_fused(spoiled[:0], 2).shape == (0, 2)
 
 
 @pytest.mark.gpu

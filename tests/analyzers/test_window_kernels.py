@@ -151,7 +151,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     check_absorb("cpu", 70, torch.float16)
     cuda.module = cuda_on_cpu.module
-    check_congruence("cpu", 35)
+    check_congruence("cpu", 67)
     check_seen("cpu", replace(SHAPED, dim=24), torch.float32)
     for shape in [(32, 16, False), (20, 4, False), (16, 8, True), (7, 0, False)]:
         check_unrotate("cpu", *shape, torch.float32)
