@@ -3,8 +3,8 @@
     python benchmarks/throughput.py MODEL [--loads 64x512:256 ...] [--json FILE] [vLLM flags]
 
 The servers run one after the other, or with --together start side by side and take each load in
-turn. --also adds eager vLLM or --layers all for the first load, or Headwatch under NVIDIA's MPS.
-Each stream sends a request when its last ends.
+turn. Those of --also get the first load alone: eager vLLM, --layers all, or Headwatch under
+NVIDIA's Multi-Process Service. Each stream sends a request when its last ends.
 Prompts are random tokens, so only a shared prefix is cached, and every output has its full length.
 Headwatch sends its traces to a receiver in this process.
 With --enforcing, it also edits Headwatch's policy to show what holding tokens costs.
@@ -46,7 +46,6 @@ LOADS = ["64x512:256", "1x512:256", "256x512:256", "32x8192:64", "64x4096+128:25
 # Rows of all layers come faster than one analyzer takes them: this has room for the first load's.
 ROOM = "--max-model-len=-1 --shadow-bytes=20GiB --queue-bytes=16GiB --analyzer-bytes=10GiB"
 WATCHED = {"headwatch": [], "mps": [], "all-layers": ["--layers=all", *ROOM.split()]}
-FIRST_LOAD_ONLY = ("eager", "all-layers")
 UNWATCHED = {"stock": [], "eager": ["--enforce-eager"]}
 
 
@@ -135,7 +134,7 @@ def run_together(names: list[str], args: argparse.Namespace, flags: list[str]) -
         results = {name: describe(one) for name, one in servers.items()}
         for load, (name, one) in product(args.loads, servers.items()):
             first = load is args.loads[0]
-            if first or name not in FIRST_LOAD_ONLY:
+            if first or name not in args.also:
                 results[name]["loads"][str(load)] = row = measure(one, load, args)
                 print(f"{load} {name}: {row}", file=sys.stderr)
             if first and name == "headwatch" and args.enforcing:
@@ -168,7 +167,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--loads", nargs="+", type=Load.parse, default=[*map(Load.parse, LOADS)],
                         metavar="STREAMSx[SHARED+]IN:OUT")  # fmt: skip
-    parser.add_argument("--also", nargs="+", default=[], choices=[*FIRST_LOAD_ONLY, "mps"])
+    parser.add_argument("--also", nargs="+", default=[], choices=["eager", "all-layers", "mps"])
     parser.add_argument("--together", action="store_true", help="give --kv-cache-memory-bytes too")
     parser.add_argument("--profile", help="a folder, or `random`, so that fitted detectors run")
     parser.add_argument("--rounds", type=int, default=3, help="requests a stream in each run")
