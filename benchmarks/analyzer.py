@@ -8,6 +8,7 @@ It runs on the GPU where there is one. Rows are seeded noise, and every detector
 import argparse
 import statistics
 from functools import partial
+from itertools import product
 
 import torch
 from results import add_json_flag, finish, seconds, spread
@@ -66,10 +67,11 @@ def spectra_ms(repeats: int) -> dict[str, list[float]]:
     cases["randomized, one head at a time, L = 4,096"] = lambda: [
         singular_values(q, keys[head // 4], RANK, "randomized") for head, q in enumerate(queries)
     ]
-    times = [
-        {name: 1000 * seconds(case) for name, case in cases.items()} for _ in range(repeats + 1)
-    ]
-    return {name: [each[name] for each in times[1:]] for name in cases}
+    times: dict[str, list[float]] = {name: [] for name in cases}
+    for _, (name, case) in product(range(repeats), cases.items()):
+        case()  # so that none pays for caches that the one before it left cold
+        times[name].append(1000 * seconds(case))
+    return times
 
 
 def _next_spectra(history: History, rows: torch.Tensor) -> None:
