@@ -43,7 +43,7 @@ from shape import save_random_profile
 from serving.embedded import free_ports
 
 LOADS = ["64x512:256", "1x512:256", "256x512:256", "32x8192:64", "64x4096+128:256"]
-# Rows of all layers come faster than one analyzer takes them: this has room for the first load's.
+# Rows of all layers come faster than one analyzer takes them. Even with this room some are shed.
 ROOM = "--max-model-len=-1 --shadow-bytes=20GiB --queue-bytes=16GiB --analyzer-bytes=10GiB"
 WATCHED = {"headwatch": [], "mps": [], "all-layers": ["--layers=all", *ROOM.split()]}
 UNWATCHED = {"stock": [], "eager": ["--enforce-eager"]}

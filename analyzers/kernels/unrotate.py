@@ -12,7 +12,7 @@ from triton.language.extra import libdevice
 from analyzers.kernels.ragged import addresses, block_for, tensor_at
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# Three bfloat16 products leave a cosine right to about 1e-6. The interpreter does not have them.
+# Three bfloat16 products keep a cosine within 1e-5. The interpreter does not have them.
 PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x3")
 
 
