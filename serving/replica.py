@@ -29,7 +29,7 @@ from serving.engine.memory import shadow_budget
 from serving.engine.server import build_openai_app, start_engine
 from serving.engine.watchdog import guard
 from serving.feedback import Feedback, Outcome
-from serving.gateway import Gateway
+from serving.gateway import GENERATING, Gateway
 from serving.inspector import inspector_routes
 from serving.keys import Keys
 from serving.limits import Limits
@@ -43,6 +43,7 @@ from serving.schema import declare_fields
 from serving.settings import Settings
 from serving.sidecar import Fingerprints, take_feedback
 from serving.texts import token_texts
+from serving.turnstile import Turnstile
 
 STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses large requests
 ENDING_SECONDS = 5  # for the reports of sequences that a stop has cut short
@@ -132,11 +133,14 @@ class Replica:
             return description | in_force | {"rules": rules, "routes": routes}
 
         self.api.add_api_route("/monitor/engine", describe)
+        # Serve, vLLM's metrics and the router each try a request's path on one route after another.
+        self.api.routes.sort(key=lambda route: getattr(route, "path", "") not in GENERATING)
         # Innermost, so that its refusals get CORS headers too.
         keys = Keys(settings.api_key, settings.operator_key)
         parts = keys, self.limits, live_policy, self.relay, self.tracing.tracer
         gateway = Middleware(Gateway, *parts, model.served_model_name, self.offer)
         self.api.user_middleware.append(gateway)
+        self.api.user_middleware.insert(0, Middleware(Turnstile, GENERATING))
         self.api.middleware_stack = self.api.build_middleware_stack()
         self.watchdog = asyncio.create_task(guard(self.engine))
         self.lifeline = asyncio.create_task(lifeline(STALL_SECONDS))

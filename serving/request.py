@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from serving.attention_fields import Wishes
 from serving.fields import Fields
 from serving.sequence import Sequence
 from serving.span import end_span, start_span
+from serving.turnstile import THROUGH
 from serving.untrusted import Message, untrusted_tokens
 
 CURRENT: ContextVar["WatchedRequest"] = ContextVar("request")
@@ -43,6 +45,7 @@ class WatchedRequest:
         self.id = uuid.uuid4().hex
         self.created = time.time()
         self.state = scope.setdefault("state", {})  # where vLLM leaves the response's id
+        self.through: asyncio.Event = scope[THROUGH]
         self.model = model
         self.fields = fields
         self.policy = policy
@@ -75,7 +78,8 @@ class WatchedRequest:
     ) -> np.ndarray:
         spans, roles = self.fields.untrusted_spans, self.policy.untrusted_roles
         messages = messages if spans is None else self.fields.spannable
-        return await asyncio.to_thread(untrusted_tokens, tokenizer, tokens, messages, roles, spans)
+        find = partial(untrusted_tokens, tokenizer, tokens, messages, roles, spans)
+        return find() if messages is None else await asyncio.to_thread(find)
 
     def add_choices(self, count: int, engine_id: str) -> list[Subject]:
         """Choices are numbered in the order in which vLLM asks for them, as in its response."""
