@@ -57,7 +57,7 @@ class Lane:
         self.sequences.add(segment.sequence)
         self.queue.append(segment)
         self.nbytes += own_size(segment)
-        self.wake.set()
+        self._gather()
 
     def release(self, sequence: str) -> None:
         self.sequences.remove(sequence)
@@ -66,7 +66,14 @@ class Lane:
         for names in self.awaited:
             names.discard(sequence)
         self.ended.append(sequence)
-        self.wake.set()
+        self._gather()
+
+    def _gather(self) -> None:
+        """The first thing for the next snapshot waits for others."""
+        if not self.wake.is_set():
+            spacing = SPACING_SECONDS_A_SEQUENCE * len(self.sequences)
+            self.next_call = time.monotonic() + min(spacing, MAX_SPACING_SECONDS)
+            self.wake.set()
 
     async def _run(self) -> None:
         """Two senders take turns, so that a backlog's next snapshot is stored during a call."""
@@ -111,8 +118,9 @@ class Lane:
 
     def _take(self) -> tuple[list[Segment], list[str]]:
         count, own, size, named, keys = 0, 0, 0, 0, set()
+        stages = sum(map(own_size, self.queue)) > 1.5 * OWN_BYTES  # a small rest is not worth one
         for segment in self.queue:
-            if own >= OWN_BYTES or size >= SNAPSHOT_BYTES or named >= NAMED_BYTES:
+            if (stages and own >= OWN_BYTES) or size >= SNAPSHOT_BYTES or named >= NAMED_BYTES:
                 break
             own += own_size(segment)
             size += own_size(segment) if segment.shared in keys else size_of(segment)
@@ -121,11 +129,9 @@ class Lane:
             count += 1
         segments, self.queue = self.queue[:count], self.queue[count:]
         ended, self.ended = self.ended, []
-        self.next_call = time.monotonic()
+        self.next_call = 0.0
         if not self.queue:
             self.wake.clear()
-            spacing = SPACING_SECONDS_A_SEQUENCE * len(self.sequences)
-            self.next_call += min(spacing, MAX_SPACING_SECONDS)
         return segments, ended
 
     def _store(

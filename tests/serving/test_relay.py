@@ -127,3 +127,54 @@ def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_r
     assert failed.failures == {"s": "analyzer_lost"}
     names = [finding.sequence for finding in behind.findings]
     assert [names, [*behind.failures], [*behind.entries]] == [["other"]] * 3
+
+
+def snapshots_of(monkeypatch, arrivals):
+    """The sequences in each call. An arrival is a name and a size, or None to let the lane run."""
+    monkeypatch.setattr(lanes.Lane, "_store", lambda _, own: ([s.sequence for s in own], {}))
+
+    async def run():
+        calls, released, pool = [], asyncio.Event(), lanes.Lanes(Mock(), Mock())
+
+        async def analyze(name, sequences, ended, pieces):
+            released.set() if ended else calls.append("".join(sequences))
+            return Outcome()
+
+        lane = pool.lanes["only"] = lanes.Lane(pool, "only")
+        lane.handle.analyze.remote = analyze
+        for arrival in arrivals:
+            if arrival:
+                pool.put(Segment(arrival[0], 0, pa.py_buffer(bytes(arrival[1]))))
+            else:
+                await asyncio.sleep(0)
+        async with asyncio.timeout(30):
+            while lane.nbytes:
+                await asyncio.sleep(0.001)
+        pool.release("a")
+        await asyncio.wait_for(released.wait(), 30)
+        return calls
+
+    return asyncio.run(run())
+
+
+def test_the_first_window_of_an_idle_lane_waits_for_others(monkeypatch):
+    monkeypatch.setattr(lanes, "SPACING_SECONDS_A_SEQUENCE", 1000)
+    monkeypatch.setattr(lanes, "MAX_SPACING_SECONDS", 1)
+    assert snapshots_of(monkeypatch, [("a", 1), *[None] * 20, ("b", 1)]) == ["ab"]
+
+
+def test_later_windows_do_not_put_a_snapshot_off():
+    async def run():
+        lane = lanes.Lane(Mock(), "only")
+        lane.put(Segment("a", 0, None))
+        due = lane.next_call
+        lane.put(Segment("b", 0, None))
+        assert lane.next_call == due > 0
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("names", "calls"), [("abc", ["abc"]), ("abcde", ["ab", "cde"])])
+def test_a_burst_goes_in_stages_and_a_small_rest_joins_the_last(monkeypatch, names, calls):
+    monkeypatch.setattr(lanes, "OWN_BYTES", 20)
+    assert snapshots_of(monkeypatch, [(name, 10) for name in names]) == calls
