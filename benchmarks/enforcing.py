@@ -25,7 +25,7 @@ def measure_enforcing(url: str, policy: Path, load: Load, rounds: int, repeats: 
     for mode in ("monitor", "enforce"):
         _apply(url, policy, f"mode: {mode}\n{RULES}")
         for count in sorted({1, load.streams}):
-            each = replace(load, streams=count)
+            each = replace(load, streams=count, staggered=False)
             runs = [drive(url, each, rounds, f"{mode} {seed}") for seed in range(repeats)]
             columns = zip(*(_figures(run, load.output) for run in runs), strict=True)
             cells = map(spread, columns, (0, 1, 0, 0))

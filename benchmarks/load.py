@@ -1,6 +1,7 @@
 """Starts a server, and keeps a number of streams busy with random prompts."""
 
 import asyncio
+import gc
 import json
 import os
 import random
@@ -33,15 +34,23 @@ class Load:
     shared: int  # tokens at the start of every prompt
     prompt: int  # after those
     output: int
+    staggered: bool = False  # each stream begins with one more request, of a length of its own
 
     @classmethod
     def parse(cls, text: str) -> "Load":
-        if not (match := re.fullmatch(r"(\d+)x(?:(\d+)\+)?(\d+):(\d+)", text)):
+        if not (match := re.fullmatch(r"(\d+)x(?:(\d+)\+)?(\d+):(\d+)(~?)", text)):
             raise ValueError(text)
-        return cls(*map(int, match.groups("0")))
+        streams, shared, prompt, output = map(int, match.groups("0")[:4])
+        return cls(streams, shared, prompt, output, bool(match[5]))
 
     def __str__(self) -> str:
-        return f"{self.streams}x{f'{self.shared}+' * bool(self.shared)}{self.prompt}:{self.output}"
+        shared = f"{self.shared}+" * bool(self.shared)
+        return f"{self.streams}x{shared}{self.prompt}:{self.output}{'~' * self.staggered}"
+
+    def outputs(self, rounds: int) -> list[int]:
+        """The length of each answer, the last to be asked for first."""
+        firsts = [-(-self.output * (n + 1) // self.streams) for n in range(self.streams)]
+        return [self.output] * self.streams * rounds + firsts * self.staggered
 
 
 @dataclass
@@ -112,14 +121,16 @@ def scrape_when_idle(port: int) -> list[Sample]:
 def drive(url: str, load: Load, rounds: int, seed: object, fields: Sequence[dict] = ({},)) -> Run:
     """Each stream sends its next request when the last ends. Requests take `fields` in turn."""
     draw, prefix = random.Random(f"{load} {seed}"), random.Random(0).choices(TOKENS, k=load.shared)
-    prompts = [prefix + draw.choices(TOKENS, k=load.prompt) for _ in range(load.streams * rounds)]
-    options = {"max_tokens": load.output, "ignore_eos": True, "temperature": 0, "stream": True}
+    outputs = load.outputs(rounds)
+    prompts = [prefix + draw.choices(TOKENS, k=load.prompt) for _ in outputs]
+    options = {"ignore_eos": True, "temperature": 0, "stream": True}
     options["stream_options"] = {"include_usage": True}
     arrivals: list[list[float]] = []
 
     async def stream(session: aiohttp.ClientSession) -> None:
         while prompts:
-            body = {"prompt": prompts.pop(), **options, **fields[len(prompts) % len(fields)]}
+            body = {"prompt": prompts.pop(), "max_tokens": outputs[len(prompts)], **options}
+            body |= fields[len(prompts) % len(fields)]
             times, parts, started = [], [], time.perf_counter()
             async with session.post(f"{url}/v1/completions", json=body) as response:
                 async for part in response.content.iter_any():
@@ -127,7 +138,7 @@ def drive(url: str, load: Load, rounds: int, seed: object, fields: Sequence[dict
                     parts.append(part)
             *_, last, _done = b"".join(parts).strip().split(b"\n\n")
             usage = json.loads(last.removeprefix(b"data: "))["usage"]
-            if usage["completion_tokens"] != load.output:
+            if usage["completion_tokens"] != body["max_tokens"]:
                 sys.exit(f"a response ended after {usage['completion_tokens']} tokens")
             arrivals.append(times)
 
@@ -140,5 +151,6 @@ def drive(url: str, load: Load, rounds: int, seed: object, fields: Sequence[dict
             await asyncio.gather(*(stream(session) for _ in range(load.streams)))
             return time.perf_counter() - started
 
+    gc.freeze()  # or collecting this program's own imports would stall a run at random
     seconds = asyncio.run(run())
-    return Run(len(arrivals) * load.output / seconds, arrivals)
+    return Run(sum(outputs) / seconds, arrivals)

@@ -4,7 +4,8 @@
 
 The servers run one after the other, or with --together start side by side and take each load in
 turn. Those of --also get the first load alone: eager vLLM, --layers all, or Headwatch under
-NVIDIA's Multi-Process Service. Each stream sends a request when its last ends.
+NVIDIA's Multi-Process Service. Each stream sends a request when its last ends, so they come in
+bursts. A load that ends in ~ staggers the streams, and prompts then come one by one.
 Prompts are random tokens, so only a shared prefix is cached, and every output has its full length.
 Headwatch sends its traces to a receiver in this process.
 With --enforcing, it also edits Headwatch's policy to show what holding tokens costs.
@@ -42,7 +43,7 @@ from shape import save_random_profile
 
 from serving.embedded import free_ports
 
-LOADS = ["64x512:256", "1x512:256", "256x512:256", "32x8192:64", "64x4096+128:256"]
+LOADS = ["64x512:256", "1x512:256", "256x512:256", "32x8192:64", "64x4096+128:256", "64x512:256~"]
 # Rows of all layers come faster than one analyzer takes them. Even with this room some are shed.
 ROOM = "--max-model-len=-1 --shadow-bytes=20GiB --queue-bytes=16GiB --analyzer-bytes=10GiB"
 WATCHED = {"headwatch": [], "mps": [], "all-layers": ["--layers=all", *ROOM.split()]}
@@ -166,7 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("--loads", nargs="+", type=Load.parse, default=[*map(Load.parse, LOADS)],
-                        metavar="STREAMSx[SHARED+]IN:OUT")  # fmt: skip
+                        metavar="STREAMSx[SHARED+]IN:OUT[~]")  # fmt: skip
     parser.add_argument("--also", nargs="+", default=[], choices=["eager", "all-layers", "mps"])
     parser.add_argument("--together", action="store_true", help="give --kv-cache-memory-bytes too")
     parser.add_argument("--profile", help="a folder, or `random`, so that fitted detectors run")
