@@ -48,7 +48,7 @@ def main() -> None:
     axes.axvline(1, color="grey", linestyle=":")
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter("{x:.0%}")
-    axes.set(title=whole["machine"]["gpu"] or "CPU", ylabel="streams x tokens in:out")
+    axes.set(title=whole["machine"]["gpu"] or "CPU", ylabel="streams x in:out; ~ staggered")
     axes.set(xlabel="share of stock vLLM's output tokens a second: median and range")
     figure.savefig(args.plot, dpi=90)
 
