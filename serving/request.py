@@ -45,7 +45,7 @@ class WatchedRequest:
         self.id = uuid.uuid4().hex
         self.created = time.time()
         self.state = scope.setdefault("state", {})  # where vLLM leaves the response's id
-        self.through: asyncio.Event = scope[THROUGH]
+        self.through = scope.get(THROUGH, asyncio.Event())  # --middleware may have changed the path
         self.model = model
         self.fields = fields
         self.policy = policy

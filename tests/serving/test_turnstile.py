@@ -110,3 +110,19 @@ def test_requests_that_never_reach_the_engine_stop_nobody():
         assert entered == [*range(20)]
 
     asyncio.run(run())
+
+
+def test_a_request_is_served_whose_path_a_users_middleware_rewrote_behind_the_turnstile():
+    served = []
+
+    async def rewriting(scope, *_):
+        scope["path"] = "/v1/completions"
+        parts = NoOpTracer(), "model", Fields(), Policy(), None, (None, [], False)
+        WatchedRequest(scope, *parts).through.set()
+        served.append(scope["name"])
+
+    async def run():
+        await arrive(turnstile.Turnstile(rewriting, GENERATING), "a", path="/old/complete")
+
+    asyncio.run(run())
+    assert served == ["a"]
