@@ -21,6 +21,7 @@ from pipelines.snapshot import Layout
 GPU_STATE_SHARE = 0.62  # of an analyzer's part of a GPU; the rest is its context and scratch
 CPU_STATE_SHARE = 1 / 8  # of the machine's memory
 STUCK_SECONDS = 120  # in one snapshot
+SPAN_BATCH = 128  # encoding the usual 512 would hold a snapshot's findings back for up to 60 ms
 
 
 class Analyzer:
@@ -44,7 +45,7 @@ class Analyzer:
         self.busy_since: float | None = None
         self.warm_ups: dict[str, Future[None]] = {}  # by the JSON of a layout
         self.leases = Leases(lambda lapsed: self.thread.submit(self.analysis.release, lapsed))
-        self.tracing = tracing.Tracing()
+        self.tracing = tracing.Tracing(SPAN_BATCH)
         state = Gauge("headwatch_analyzer_state_bytes", "Memory that sequences' histories take")
         state.set_function(lambda: self.analysis.nbytes)
         held = Gauge("headwatch_analyzer_sequences", "Sequences with a history here")

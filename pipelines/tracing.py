@@ -21,12 +21,15 @@ PROPAGATOR = TraceContextTextMapPropagator()
 class Tracing:
     """One process's tracer. It is not the global one, which vLLM and Ray would write to."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch: int | None = None) -> None:
+        """`batch` is how many spans are exported at once, unless the environment says that."""
         named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in _get("RESOURCE_ATTRIBUTES")
         resource = Resource.create({} if named else {"service.name": "headwatch"})
         self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         if protocol := export_protocol():
-            self.provider.add_span_processor(BatchSpanProcessor(_exporter(protocol)))
+            batch = None if _get("BSP_MAX_EXPORT_BATCH_SIZE") else batch
+            processor = BatchSpanProcessor(_exporter(protocol), max_export_batch_size=batch)
+            self.provider.add_span_processor(processor)
         self.tracer = self.provider.get_tracer("headwatch")
 
     def record(
