@@ -31,9 +31,13 @@ class Finding:
     # NaN stands for undefined, and so does a detector's absence. "<signal>.evidence" is a pair.
     values: dict[str, np.ndarray]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Ray sends small arrays slowly, and as views with which one would pin a whole message."""
+        values = {name: (a.shape, a.dtype.str, a.tobytes()) for name, a in self.values.items()}
+        return self.__dict__ | {"values": values}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Ray unpickles arrays as views, with which a kept finding would pin its whole message."""
-        values = {name: array.copy() for name, array in state["values"].items()}
+        values = {name: np.ndarray(*parts) for name, parts in state["values"].items()}
         self.__dict__.update(state, values=values)
 
     def read(self, name: str, layer: int | None = None, head: int | None = None) -> Reading | None:

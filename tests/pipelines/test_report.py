@@ -1,6 +1,6 @@
 import pickle
 import tracemalloc
-import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -101,13 +101,15 @@ def test_a_report_counts_about_the_memory_that_it_takes(windows):
     assert taken <= sum(report.nbytes for report in reports) <= 3 * taken
 
 
-def test_a_finding_does_not_keep_the_message_that_it_came_in():
-    """Ray sends arrays beside the pickle, and hands back views of the one message."""
-    sent, buffers = make_finding(1, {"svd.ratio": 3}), []
-    pickled = pickle.dumps(sent, protocol=5, buffer_callback=buffers.append)
-    message = [np.frombuffer(buffer, np.uint8).copy() for buffer in buffers]
-    parts = [weakref.ref(part) for part in message]
-    received = pickle.loads(pickled, buffers=message)
-    del message
-    assert {part() is None for part in parts} == {True}
+def test_a_finding_arrives_whole_and_does_not_keep_the_message_that_it_came_in():
+    """Ray sends a pickle's buffers beside it, and hands back views of the one message."""
+    sent, buffers = make_finding(1, {"svd.ratio": 3, "repetition.score": 0.5}), []
+    sent.values["lsh.mass"] = np.arange(4, dtype=np.float32).reshape(2, 2).T
+    sent.values["injection.score.evidence"] = np.array([3, 2**40])
+    received = pickle.loads(pickle.dumps(sent, protocol=5, buffer_callback=buffers.append))
+    assert not buffers
+    assert [*received.values] == [*sent.values]
+    for name, array in sent.values.items():
+        np.testing.assert_array_equal(received.values[name], array, strict=True)
+    assert replace(received, values={}) == replace(sent, values={})
     assert received.signals == sent.signals
