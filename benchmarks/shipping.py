@@ -32,6 +32,8 @@ def stages(sequences: int, count: int, address: str) -> dict[str, Callable[[], o
     """Each takes the rows from the one before."""
     import ray
 
+    from serving import lanes
+
     rows, arrived = np.ones((count, LAYOUT.row_bytes), np.uint8), SimpleQueue()
     slots = np.arange(count)[:, None].repeat(len(LAYOUT.heads.layers), 1)
     ranks.listen(address, 1, lambda _, batch: arrived.put(batch), brief=lambda _: True)
@@ -47,7 +49,7 @@ def stages(sequences: int, count: int, address: str) -> dict[str, Callable[[], o
             segments.extend(arrived.get())
 
     def store() -> None:
-        stored.append(ray.put(encode(LAYOUT.to_schema(), segments)))
+        stored.append(lanes.store(encode(LAYOUT.to_schema(), segments)))
         segments.clear()
 
     return {

@@ -29,7 +29,7 @@ START_ATTEMPTS = 20  # Serve's default: a download may fail once
 CPU_ANALYZER_ENV = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_TRIM_THRESHOLD_": str(2**24)}
 GPU_ANALYZER_ENV = {
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # histories grow, and would fragment
-    "OMP_NUM_THREADS": "4",  # for copying snapshots
+    "OMP_NUM_THREADS": "8",  # for copying snapshots
     "OMP_WAIT_POLICY": "PASSIVE",
 }
 SEEING_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}

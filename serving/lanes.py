@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
+import pyarrow as pa
 import ray
 from prometheus_client import Gauge
 from ray.exceptions import RayActorError
@@ -20,6 +21,7 @@ from serving.ranks import Joint, Parts
 SNAPSHOT_BYTES = 256 * 2**20  # with each of its pieces once, as the analyzer may have none yet
 OWN_BYTES = SNAPSHOT_BYTES // 2  # without pieces, so that a burst of prompts is stored in stages
 NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, which it only names
+SMALL_SEGMENT_BYTES = 4 * 2**20
 # A busy replica gathers windows, as a snapshot costs an analyzer some milliseconds at any size.
 SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.0005, 0.08
 DISCOVERY_SECONDS = 1
@@ -34,6 +36,13 @@ def size_of(segment: Segment) -> int:
 def own_size(segment: Segment) -> int:
     """A shared piece is counted elsewhere, and once."""
     return 0 if segment.shared else size_of(segment)
+
+
+def store(snapshot: pa.Table) -> ray.ObjectRef:
+    """Ray takes the interpreter's lock several times a chunk, so joining small ones saves time."""
+    rows = snapshot["rows"]
+    small = rows.get_total_buffer_size() < rows.num_chunks * SMALL_SEGMENT_BYTES
+    return ray.put(snapshot.combine_chunks() if small else snapshot)
 
 
 class Lane:
@@ -150,7 +159,7 @@ class Lane:
                     if piece.stored is None:
                         piece.stored = ray.put(joint.join(parts))
                 pieces[segment.shared] = piece.stored
-        return [ray.put(encode(joint.schema, joined))], pieces
+        return [store(encode(joint.schema, joined))], pieces
 
 
 class Lanes:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -47,6 +48,9 @@ from serving.turnstile import Turnstile
 
 STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses large requests
 ENDING_SECONDS = 5  # for the reports of sequences that a stop has cut short
+# Storing a snapshot asks a busy loop for the interpreter's lock dozens of times, and by Python's
+# default each would wait 5 ms.
+SWITCH_SECONDS = 0.001
 
 
 @serve.ingress()
@@ -64,6 +68,7 @@ class Replica:
     ) -> None:
         if working_folder:
             os.chdir(working_folder)
+        sys.setswitchinterval(SWITCH_SECONDS)
         with _keeping_serve_log():
             config = configure(settings, analyzers_share)
         check_rules(settings, config, policy, profile)

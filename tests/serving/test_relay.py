@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 from pipelines.analysis import Outcome
 from pipelines.judge import Verdict
 from pipelines.policy import Policy
-from pipelines.snapshot import Segment
+from pipelines.snapshot import COLUMNS, Segment, decode, encode
 from serving import lanes
 from serving.relay import Relay
 from serving.sequence import Sequence
@@ -178,3 +178,14 @@ def test_later_windows_do_not_put_a_snapshot_off():
 def test_a_burst_goes_in_stages_and_a_small_rest_joins_the_last(monkeypatch, names, calls):
     monkeypatch.setattr(lanes, "OWN_BYTES", 20)
     assert snapshots_of(monkeypatch, [(name, 10) for name in names]) == calls
+
+
+@pytest.mark.parametrize(("size", "joined"), [(10, True), (2 * lanes.SMALL_SEGMENT_BYTES, False)])
+def test_small_segments_are_stored_as_one_chunk_and_large_ones_uncopied(monkeypatch, size, joined):
+    monkeypatch.setattr(lanes.ray, "put", lambda snapshot: snapshot)
+    segments = [Segment(name, 0, pa.py_buffer(name.encode() * size)) for name in "ab"]
+    segments.insert(1, Segment("c", 0, None, shared="piece"))
+    stored = lanes.store(encode(COLUMNS, segments))
+    assert decode(stored) == segments
+    assert stored["rows"].num_chunks == (1 if joined else 3)
+    assert (decode(stored)[0].rows.address != segments[0].rows.address) == joined
