@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, cast
 
 import pyarrow as pa
@@ -21,7 +22,7 @@ from serving.ranks import Joint, Parts
 SNAPSHOT_BYTES = 256 * 2**20  # with each of its pieces once, as the analyzer may have none yet
 OWN_BYTES = SNAPSHOT_BYTES // 2  # without pieces, so that a burst of prompts is stored in stages
 NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, which it only names
-SMALL_SEGMENT_BYTES = 4 * 2**20
+SMALL_BYTES = 4 * 2**20  # of a segment
 # A busy replica gathers windows, as a snapshot costs an analyzer some milliseconds at any size.
 SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.0005, 0.08
 DISCOVERY_SECONDS = 1
@@ -40,9 +41,12 @@ def own_size(segment: Segment) -> int:
 
 def store(snapshot: pa.Table) -> ray.ObjectRef:
     """Ray takes the interpreter's lock several times a chunk, so joining small ones saves time."""
-    rows = snapshot["rows"]
-    small = rows.get_total_buffer_size() < rows.num_chunks * SMALL_SEGMENT_BYTES
-    return ray.put(snapshot.combine_chunks() if small else snapshot)
+    rows, chunks = snapshot["rows"], []
+    for small, run in groupby(rows.chunks, lambda c: c.get_total_buffer_size() < SMALL_BYTES):
+        parts = [*run]
+        chunks += [pa.concat_arrays(parts)] if small else parts
+    place = snapshot.schema.get_field_index("rows")
+    return ray.put(snapshot.set_column(place, "rows", pa.chunked_array(chunks, rows.type)))
 
 
 class Lane:

@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 from pipelines.analysis import Outcome
 from pipelines.judge import Verdict
 from pipelines.policy import Policy
-from pipelines.snapshot import COLUMNS, Segment, decode, encode
+from pipelines.snapshot import COLUMNS, Segment, decode
 from serving import lanes
 from serving.relay import Relay
 from serving.sequence import Sequence
@@ -180,12 +180,16 @@ def test_a_burst_goes_in_stages_and_a_small_rest_joins_the_last(monkeypatch, nam
     assert snapshots_of(monkeypatch, [(name, 10) for name in names]) == calls
 
 
-@pytest.mark.parametrize(("size", "joined"), [(10, True), (2 * lanes.SMALL_SEGMENT_BYTES, False)])
-def test_small_segments_are_stored_as_one_chunk_and_large_ones_uncopied(monkeypatch, size, joined):
+def test_small_segments_are_stored_joined_and_large_ones_uncopied(monkeypatch):
     monkeypatch.setattr(lanes.ray, "put", lambda snapshot: snapshot)
-    segments = [Segment(name, 0, pa.py_buffer(name.encode() * size)) for name in "ab"]
-    segments.insert(1, Segment("c", 0, None, shared="piece"))
-    stored = lanes.store(encode(COLUMNS, segments))
+    schema, sizes = COLUMNS.with_metadata({"a": "b"}), (10, 0, 20, lanes.SMALL_BYTES, 30, 5)
+    segments = [
+        Segment("s", i, pa.py_buffer(bytes([i]) * size) if size else None)
+        for i, size in enumerate(sizes)
+    ]
+    joint = SimpleNamespace(schema=schema, join=lambda rows: rows)
+    (stored,), _ = lanes.Lane._store(SimpleNamespace(pool=SimpleNamespace(joint=joint)), segments)
+    assert stored.schema.equals(schema, check_metadata=True)
     assert decode(stored) == segments
-    assert stored["rows"].num_chunks == (1 if joined else 3)
-    assert (decode(stored)[0].rows.address != segments[0].rows.address) == joined
+    assert [*map(len, stored["rows"].chunks)] == [3, 1, 2]
+    assert decode(stored)[3].rows.address == segments[3].rows.address
