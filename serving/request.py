@@ -56,11 +56,11 @@ class WatchedRequest:
         responses = scope["path"].endswith("/v1/responses")
         self.blocked_finish_reason = "length" if responses else "content_filter"
         self.choices = 0
-        self.sequences: dict[int, Sequence] = {}  # these three are by choice
+        self.sequences: dict[int, Sequence] = {}  # these four are by choice
+        self.generations: dict[int, asyncio.Task] = {}
         self.verdicts: dict[int, asyncio.Task[Verdict | None]] = {}
         self.finish_reasons: dict[int, str] = {}
         self.input_tokens = 0
-        self.generations: list[asyncio.Task] = []
         self.abandoned = False
         self.span = start_span(tracer, scope, model)
 
@@ -105,7 +105,7 @@ class WatchedRequest:
         """
         if not background:
             self.abandoned = True
-            for generation in self.generations:
+            for generation in self.generations.values():
                 generation.cancel()
         task = asyncio.create_task(self._end_span(http_status, background))
         _CLOSING.add(task)
@@ -119,3 +119,11 @@ class WatchedRequest:
         reasons = [reason for _, reason in sorted(self.finish_reasons.items())]
         sequences = list(self.sequences.values())
         end_span(self.span, http_status, sequences, verdicts, reasons, self.input_tokens)
+        self._break_cycles()
+
+    def _break_cycles(self) -> None:
+        """The collector runs too seldom to free prompts. A task's context holds this request."""
+        self.generations.clear()
+        self.verdicts.clear()
+        for sequence in self.sequences.values():
+            sequence.detach()

@@ -23,9 +23,13 @@ from serving.attention_log import AttentionLog
 from serving.backlog import Backlog
 
 
+async def _too_late(_: object) -> bool:
+    return False
+
+
 class Sequence:
     # The engine client sets these two.
-    ship_again: Callable[[int], Awaitable[None]]  # its first so many rows
+    ship_again: Callable[[int], Awaitable[object]]  # its first so many rows
     steer: Callable[[list[Bias]], Awaitable[bool]]  # adds to `biases`, if it is still running
 
     def __init__(
@@ -156,6 +160,11 @@ class Sequence:
             self.cleared, self.may_end = math.inf, True  # even a breach too short to fire
         self._changed.set()
         self.on_verdict()
+
+    def detach(self) -> None:
+        """Its request has ended. These lead back here, and so would keep it in memory."""
+        self.on_verdict = lambda: None
+        self.ship_again = self.steer = _too_late
 
     async def settle(self) -> None:
         """Wait until it is decided, which a late verdict does too."""

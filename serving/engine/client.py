@@ -90,7 +90,7 @@ class WatchedEngine:
             return tokenizer.decode(token_ids, skip_special_tokens=asked.skip_special_tokens)
 
         lora = options.get("lora_request")
-        choices = Choices(request, len(subjects), asked.output_kind, request_id)
+        choices = Choices(request, subjects, asked.output_kind, request_id)
         # Each choice is a request of its own to the engine, so that it can be stopped alone.
         for index, subject in enumerate(subjects):
             sequence = Sequence(subject, request.policy, tokens, self.interval, untrusted)
@@ -109,7 +109,7 @@ class WatchedEngine:
             params = _one_choice(asked, index, subject)
             params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
             source = self.engine.generate(own, params, request_id, **options)
-            hold = Hold(sequence, decode, partial(choices.put, index, subject))
+            hold = Hold(sequence, decode, partial(choices.put, index))
             # A task of its own reads the engine, so that a slow client holds up no analysis.
             choices.start(asyncio.create_task(self._read(source, hold)), sequence)
         request.through.set()
@@ -154,27 +154,28 @@ class WatchedEngine:
 class Choices:
     """Joins the choices of one prompt into the outputs that vLLM would give for all of them."""
 
-    def __init__(self, request: WatchedRequest, count: int, kind: Any, request_id: str) -> None:
+    def __init__(
+        self, request: WatchedRequest, subjects: list[Subject], kind: Any, request_id: str
+    ) -> None:
         self.request = request
-        self.unfinished = count
+        self.numbers = [subject.choice for subject in subjects]  # in the whole request
+        self.unfinished = len(subjects)
         self.whole = kind == RequestOutputKind.FINAL_ONLY
-        self.readers: list[asyncio.Task] = []
         self.merged = RequestOutputCollector(RequestOutputKind.DELTA, request_id)
         self.ready = RequestOutputCollector(RequestOutputKind.DELTA, request_id)
 
     def start(self, reader: asyncio.Task, sequence: Sequence) -> None:
-        self.readers.append(reader)
-        self.request.generations.append(reader)
+        self.request.generations[sequence.subject.choice] = reader
         reader.add_done_callback(partial(self._end, sequence))
 
-    def put(self, index: int, subject: Subject, output: Any) -> None:
+    def put(self, index: int, output: Any) -> None:
         (choice,) = output.outputs
         choice.index = index
         if choice.finish_reason:
             self.unfinished -= 1
-            self.request.finish_reasons[subject.choice] = choice.finish_reason
+            self.request.finish_reasons[self.numbers[index]] = choice.finish_reason
         if choice.finish_reason == "content_filter":
-            self.readers[index].cancel()
+            self._stop(self.numbers[index])
             choice.finish_reason = self.request.blocked_finish_reason
         output.finished = not self.unfinished
         self.merged.put(output)
@@ -184,7 +185,11 @@ class Choices:
             self.ready.put(output)
 
     def stop(self) -> None:
-        for reader in self.readers:
+        for number in self.numbers:
+            self._stop(number)
+
+    def _stop(self, number: int) -> None:
+        if reader := self.request.generations.get(number):  # a route can outlast its request
             reader.cancel()
 
     def _end(self, sequence: Sequence, reader: asyncio.Task) -> None:

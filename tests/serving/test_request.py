@@ -1,0 +1,90 @@
+"""What is left of a request once it has ended."""
+
+import asyncio
+import gc
+import weakref
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import uvloop
+from opentelemetry.trace import NoOpTracer
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import SamplingParams
+
+from pipelines.analysis import Outcome
+from pipelines.policy import Policy
+from serving.engine.client import WatchedEngine
+from serving.fields import Fields
+from serving.request import CURRENT, WatchedRequest
+from tests.pipelines.rig import make_finding
+from tests.serving.test_relay import alone, new_relay  # noqa: F401
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+async def answer(policy, finish_reason, decide):
+    """Of two choices with one token each. Returns the closed request, and its sequences."""
+
+    async def generate(prompt, params, name):
+        choice = CompletionOutput(0, "a", [3], None, None, finish_reason=finish_reason)
+        yield RequestOutput(name, None, [1, 2], None, [choice], bool(finish_reason))
+        if not finish_reason:
+            await asyncio.Future()
+
+    async def route():
+        CURRENT.set(request)
+        prompt = {"type": "token", "prompt_token_ids": [1, 2]}
+        async for _ in engine.generate(prompt, SamplingParams(n=2, detokenize=False), "id"):
+            pass
+
+    config, relay = SimpleNamespace(is_encoder_decoder=False), new_relay()
+    vllm = SimpleNamespace(generate=generate, model_config=config, renderer=Mock())
+    engine, scope = WatchedEngine(vllm, relay, 4, {}, None), {"path": "/", "headers": []}
+    request = WatchedRequest(scope, NoOpTracer(), "m", Fields(), policy, None, (None, [], False))
+    routing = asyncio.create_task(route())
+    async with asyncio.timeout(30):
+        while [sequence.step for sequence in relay.sequences.values()] != [1, 1]:
+            await asyncio.sleep(0)
+        sequences = [*relay.sequences.values()]
+        relay.lanes.on_outcome(decide([*relay.sequences]))
+        await routing
+        await request.close(200, None)
+    return request, sequences
+
+
+def found(names):
+    return Outcome([replace(make_finding(), sequence=name) for name in names])
+
+
+def shed(names):
+    return Outcome(failures=dict.fromkeys(names, "overloaded"))
+
+
+@pytest.mark.parametrize(
+    ("policy", "finish_reason", "decide", "ending"),
+    [
+        (Policy(), "length", found, (None, None)),
+        (Policy(mode="enforce", on_unchecked="block"), None, shed, ("overloaded", "unchecked")),
+    ],
+    ids=["checked", "blocked"],
+)
+def test_it_is_freed_without_the_cycle_collector(
+    no_collector, policy, finish_reason, decide, ending
+):
+    async def run():
+        request, sequences = await answer(policy, finish_reason, decide)
+        assert [(each.reason, each.blocked) for each in sequences] == [ending] * 2
+        left = [weakref.ref(each) for each in (request, *sequences)]
+        del request, sequences
+        await asyncio.sleep(0.1)
+        return [each() for each in left]
+
+    # As in a replica. The standard loop keeps the context of a cancelled timer until it is due.
+    assert uvloop.run(run()) == [None] * 3
