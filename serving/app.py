@@ -16,7 +16,14 @@ from pipelines.pool import Analyzer
 from pipelines.profile import Profile
 from pipelines.router import NamedAnalyzerRouter
 from serving.feedback import FeedbackReader
-from serving.placement import CALLS_AN_ANALYZER, NODE_GROUPS, REQUESTS_A_REPLICA, divide_gpus, scale
+from serving.placement import (
+    CALLS_AN_ANALYZER,
+    NODE_GROUPS,
+    REQUESTS_A_REPLICA,
+    divide_cores,
+    divide_gpus,
+    scale,
+)
 from serving.profiles import choose_profile
 from serving.replica import Replica
 from serving.settings import Settings, load_settings
@@ -53,10 +60,7 @@ def application(
     gpus = int(ray.cluster_resources().get("GPU", 0)) if connected else torch.cuda.device_count()
     model_gpus, each = divide_gpus(settings, gpus)
     shared = round(1 - model_gpus, 4) if model_gpus else 0
-    # Ray would give each actor one thread.
-    threads = max(
-        1, (os.cpu_count() or 1) // 2 // settings.replicas // settings.tensor_parallel_size
-    )
+    threads = divide_cores(settings)  # Ray would give each actor one
     cpu_threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
 
     def deployment(name: str, cls: type, gpu: float, env: dict[str, str], **options: Any) -> Any:

@@ -1,7 +1,9 @@
-"""Where the actors run, how many there are, and how they divide the GPUs."""
+"""Where the actors run, how many there are, and how they divide the GPUs and the cores."""
 
 import math
 from typing import Any
+
+from joblib import cpu_count
 
 from pipelines.errors import UserError
 from serving.settings import Settings
@@ -43,6 +45,11 @@ def divide_gpus(settings: Settings, gpus: int) -> tuple[float, float]:
             "its GPU: lower --analyzer-gpus or --analyzers"
         )
     return round(1 - each * count, 4), each
+
+
+def divide_cores(settings: Settings) -> int:
+    """An actor's threads without a GPU. The engines get half of the cores that may be used here."""
+    return max(1, cpu_count() // 2 // settings.replicas // settings.tensor_parallel_size)
 
 
 def check_machine(settings: Settings, gpus: int) -> None:

@@ -7,12 +7,13 @@ import subprocess
 import sys
 
 import pytest
+from joblib.externals.loky.backend import context
 
 from pipelines.errors import UserError
 from serving import app
 from serving.arguments import parse
 from serving.cli import _settings
-from serving.placement import check_machine, divide_gpus
+from serving.placement import check_machine, divide_cores, divide_gpus
 from serving.settings import Settings, choose, load_settings
 from tests.serving.harness import ASCII, HEADWATCH
 
@@ -179,6 +180,17 @@ def test_choosing_layers(selection, usable, chosen):
 )
 def test_dividing_gpus(settings, gpus, shares):
     assert divide_gpus(Settings(**settings), gpus) == shares
+
+
+@pytest.mark.parametrize(
+    ("settings", "allowed", "threads"),
+    [({}, 8, 4), ({}, 1, 1), ({"replicas": 2, "tensor_parallel_size": 2}, 16, 2)],
+)
+def test_only_the_cores_that_may_be_used_are_divided(monkeypatch, settings, allowed, threads):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed))
+    monkeypatch.setattr(context, "_cpu_count_cgroup", lambda count: count)  # this machine's quota
+    assert divide_cores(Settings(**settings)) == threads
 
 
 @pytest.mark.parametrize(
