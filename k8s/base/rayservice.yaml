@@ -145,4 +145,4 @@ spec:
               - <<: *worker
                 resources:
                   requests: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
-                  limits: {cpu: "6", memory: 16Gi, nvidia.com/gpu: "1"}
+                  limits: {cpu: "8", memory: 16Gi, nvidia.com/gpu: "1"}

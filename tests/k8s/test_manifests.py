@@ -12,6 +12,7 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from pipelines.policy import load_policy
+from serving.app import GPU_ANALYZER_ENV
 from serving.embedded import free_ports
 from serving.placement import NODE_GROUPS, divide_gpus
 from serving.settings import load_settings
@@ -138,6 +139,12 @@ def test_the_worker_groups_have_room_for_the_actors_that_the_settings_ask_for(va
         assert settings.drain_seconds < drain < grace
     offered = [name for group in workers for name in group["resources"]]
     assert sorted(offered) == ["headwatch_analyzer", "headwatch_replica"]
+
+
+@pytest.mark.parametrize("variant", [".", "overlays/shared-gpu"])
+def test_a_gpu_analyzers_pod_may_run_all_of_its_threads(variant):
+    (container,) = pod(groups(variant)[-1])["spec"]["containers"]
+    assert int(container["resources"]["limits"]["cpu"]) >= int(GPU_ANALYZER_ENV["OMP_NUM_THREADS"])
 
 
 def test_the_versions_are_those_that_the_tests_run():
