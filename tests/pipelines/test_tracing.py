@@ -1,8 +1,9 @@
-from unittest.mock import Mock
+import asyncio
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from pipelines import tracing
+from pipelines import pool, tracing
 
 
 @pytest.mark.parametrize(
@@ -20,3 +21,21 @@ def test_spans_leave_in_batches_and_the_environment_decides(monkeypatch, batch, 
         own.record("span", f"00-{'1' * 32}-{'2' * 16}-01", 0, {})
     own.provider.shutdown()
     assert [len(call.args[0]) for call in exporter.export.call_args_list] == sizes
+
+
+def test_an_analyzer_exports_few_spans_at_once(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:4318")
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
+    exporter = Mock()
+    monkeypatch.setattr(tracing, "_exporter", lambda _: exporter)
+    for name, stand_in in {"serve": Mock(), "Gauge": Mock(), "lifeline": AsyncMock()}.items():
+        monkeypatch.setattr(pool, name, stand_in)
+
+    async def run():
+        own = pool.Analyzer(4, "gram", 0, 2**20).tracing
+        for _ in range(300):
+            own.record("span", f"00-{'1' * 32}-{'2' * 16}-01", 0, {})
+        own.provider.shutdown()
+
+    asyncio.run(run())
+    assert max(len(call.args[0]) for call in exporter.export.call_args_list) == pool.SPAN_BATCH
