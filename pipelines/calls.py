@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import Any
+from typing import Any, cast
 
 from ray.serve.exceptions import DeploymentUnavailableError
 
@@ -12,7 +12,8 @@ async def answer_of(call: Awaitable[Any]) -> Any:
     try:
         return await call
     except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
+        # A variable for the task would make a cycle with its traceback, and keep the call's rows.
+        if cast(asyncio.Task, asyncio.current_task()).cancelling():
             raise
         raise ConnectionError("Ray cancelled the call") from None
 

@@ -208,6 +208,7 @@ class Lanes:
         logger.warning("Analyzer %s %s, with %d sequences", lane.name, why, len(lane.sequences))
         del self.lanes[lane.name]
         lane.task.cancel()
+        del lane.task  # its traceback would keep the lane in a cycle, with the rows on their way
         lane.queue.clear()
         for sequence in lane.sequences:
             del self.lane_of[sequence]
