@@ -1,7 +1,6 @@
 """The model replica: vLLM, its OpenAI app and the relay, in one Serve actor."""
 
 import asyncio
-import gc
 import logging
 import os
 import sys
@@ -31,6 +30,7 @@ from serving.engine.memory import shadow_budget
 from serving.engine.server import build_openai_app, start_engine
 from serving.engine.watchdog import guard
 from serving.feedback import Feedback, Outcome
+from serving.garbage import collect_garbage
 from serving.gateway import GENERATING, Gateway
 from serving.inspector import inspector_routes
 from serving.keys import Keys
@@ -52,9 +52,6 @@ ENDING_SECONDS = 5  # for the reports of sequences that a stop has cut short
 # Storing a snapshot asks a busy loop for the interpreter's lock dozens of times, and by Python's
 # default each would wait 5 ms.
 SWITCH_SECONDS = 0.001
-# At Python's default of 700, the collector scans running requests again and again. Only one whose
-# client has left needs it, and the zeros make about every third collection a full one.
-GC_THRESHOLDS = 200_000, 0, 0
 
 
 @serve.ingress()
@@ -151,7 +148,7 @@ class Replica:
         self.api.user_middleware.append(gateway)
         self.api.user_middleware.insert(0, Middleware(Turnstile, GENERATING))
         self.api.middleware_stack = self.api.build_middleware_stack()
-        gc.set_threshold(*GC_THRESHOLDS)
+        self.collector = asyncio.create_task(collect_garbage(self.limits))
         self.watchdog = asyncio.create_task(guard(self.engine))
         self.lifeline = asyncio.create_task(lifeline(STALL_SECONDS))
 

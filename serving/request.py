@@ -123,7 +123,8 @@ class WatchedRequest:
 
     def _break_cycles(self) -> None:
         """The collector runs too seldom to free prompts. A task's context holds this request."""
-        self.generations.clear()
+        while self.generations:
+            self.generations.popitem()[1].cancel()  # a background task may have failed
         self.verdicts.clear()
         for sequence in self.sequences.values():
             sequence.detach()
