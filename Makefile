@@ -45,8 +45,8 @@ pin: setup
 
 # An install that was cut short leaves .venv/unfinished behind, and the next one starts afresh.
 $(INSTALLED): $(if $(wildcard $(BIN)/headwatch),,missing)
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-		echo "Headwatch needs Python 3.11 or newer, and $(PYTHON) is older or missing:" \
+	@$(PYTHON) -c 'import sys; sys.exit(not 11 <= sys.version_info.minor <= 14)' 2>/dev/null || { \
+		echo "Headwatch needs Python 3.11 to 3.14, as vLLM does, and $(PYTHON) is another or missing:" \
 			"install one and name it, as in make setup PYTHON=python3.12" >&2; exit 1; }
 	@if [ -e .venv/unfinished ] || [ ! -x $(BIN)/python ]; then rm -rf .venv; fi
 	@mkdir -p .venv && touch .venv/unfinished && rm -f .venv/installed-*
