@@ -13,14 +13,11 @@ from pipelines.policy import load_policy
 
 NO_RULES = "rules: []"  # as without a policy
 RULES = "rules: [{name: never, signal: svd.sigma1, below: 0, action: block}]"  # holds each window
-HEADER = (
-    "| streams | mode | first token, ms | mean gap, ms | longest gap, ms | tokens/s |\n"
-    "|---|---|---|---|---|---|"
-)
+DECIMALS = {"first_token_ms": 0, "mean_gap_ms": 1, "longest_gap_ms": 0, "tokens_per_second": 0}
 
 
-def measure_enforcing(url: str, policy: Path, load: Load, rounds: int, repeats: int) -> str:
-    """A table. The server reads `policy`, which this writes."""
+def measure_enforcing(url: str, policy: Path, load: Load, rounds: int, repeats: int) -> list[dict]:
+    """The server reads `policy`, which this writes."""
     rows = []
     for mode in ("monitor", "enforce"):
         _apply(url, policy, f"mode: {mode}\n{RULES}")
@@ -28,10 +25,18 @@ def measure_enforcing(url: str, policy: Path, load: Load, rounds: int, repeats: 
             each = replace(load, streams=count, staggered=False)
             runs = [drive(url, each, rounds, f"{mode} {seed}") for seed in range(repeats)]
             columns = zip(*(_figures(run, load.output) for run in runs), strict=True)
-            cells = map(spread, columns, (0, 1, 0, 0))
-            rows.append(f"| {count:>3} | {mode} | {' | '.join(cells)} |")
+            row = {"streams": count, "mode": mode, "sent": sum(len(run.arrivals) for run in runs)}
+            rows.append(row | dict(zip(DECIMALS, columns, strict=True)))
     _apply(url, policy, NO_RULES)
-    return "\n".join([HEADER, *sorted(rows, key=lambda row: row[:6])])
+    return sorted(rows, key=lambda row: row["streams"])
+
+
+def show_enforcing(rows: list[dict]) -> None:
+    print("| streams | mode | first token, ms | mean gap, ms | longest gap, ms | tokens/s |")
+    print("|---" * 6 + "|")
+    for row in rows:
+        cells = (spread(row[name], decimals) for name, decimals in DECIMALS.items())
+        print("", row["streams"], row["mode"], *cells, "", sep=" | ")
 
 
 def _apply(url: str, policy: Path, text: str) -> None:

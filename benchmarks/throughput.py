@@ -9,6 +9,7 @@ bursts. A load that ends in ~ staggers the streams, and prompts then come one by
 Prompts are random tokens, so only a shared prefix is cached, and every output has its full length.
 Headwatch sends its traces to a receiver in this process.
 With --enforcing, it also edits Headwatch's policy to show what holding tokens costs.
+It fails if Headwatch left a sequence unchecked, or sent no traces.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import httpx
-from enforcing import NO_RULES, measure_enforcing
+from enforcing import NO_RULES, measure_enforcing, show_enforcing
 from load import (
     HEADWATCH,
     STOCK,
@@ -86,6 +87,13 @@ def measure(one: Server, load: Load, args: argparse.Namespace) -> dict:
     return result
 
 
+def measure_holding(one: Server, load: Load, args: argparse.Namespace) -> dict:
+    before = _counts(one.metrics_port)
+    rows = measure_enforcing(one.url, one.policy, load, args.rounds, args.repeats)
+    checked = (_counts(one.metrics_port) - before)["checked"]
+    return {"rows": rows, "sent": sum(row["sent"] for row in rows), "checked": checked}
+
+
 def _counts(metrics_port: int | None) -> Counter:
     """Of sequences by their status, and of verdicts by an upper bound of their lag in seconds."""
     counts: Counter = Counter()
@@ -139,8 +147,7 @@ def run_together(names: list[str], args: argparse.Namespace, flags: list[str]) -
                 results[name]["loads"][str(load)] = row = measure(one, load, args)
                 print(f"{load} {name}: {row}", file=sys.stderr)
             if first and name == "headwatch" and args.enforcing:
-                table = measure_enforcing(one.url, one.policy, load, args.rounds, args.repeats)
-                print(table, end="\n\n", flush=True)
+                results[name]["enforcing"] = measure_holding(one, load, args)
     return results
 
 
@@ -160,7 +167,18 @@ def show(results: dict[str, dict]) -> None:
                 cells[-1] = f"{row['checked']} of {row['sent']}"
             print("", load, name, *cells, "", sep=" | ")
     tokens = (f"{name} {result['kv_cache_tokens']:,}" for name, result in results.items())
-    print("\nTokens in the KV cache:", ", ".join(tokens))
+    print("\nTokens in the KV cache:", ", ".join(tokens), end="\n\n")
+    if enforcing := results["headwatch"].get("enforcing"):
+        show_enforcing(enforcing["rows"])
+
+
+def check(watched: dict) -> None:
+    rows = watched["loads"] | {name: watched[name] for name in watched.keys() & {"enforcing"}}
+    for name, row in rows.items():
+        if row["checked"] != row["sent"]:
+            sys.exit(f"{name}: only {row['checked']} of {row['sent']} sequences were checked")
+    if not watched["trace_bytes"]:
+        sys.exit("Headwatch sent no traces")
 
 
 def main() -> None:
@@ -188,8 +206,7 @@ def main() -> None:
             results["headwatch"].setdefault("trace_bytes", TraceSink.received)
             show(results)
             finish(args, results)
-    rows = results["headwatch"]["loads"].values()
-    sys.exit(any(row["checked"] != row["sent"] for row in rows))
+    check(results["headwatch"])
 
 
 if __name__ == "__main__":
