@@ -40,6 +40,7 @@ QUIET_RAY = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
 }
 _RESERVED: list[socket.socket] = []
+_LEAVING = threading.RLock()  # the first thread to abandon the process gives the cause
 
 
 def reserve_port(port: int = 0) -> int:
@@ -147,10 +148,11 @@ def _ending_with_ray(folder: Path) -> Iterator[None]:
         with suppress(psutil.NoSuchProcess):
             if all(daemon.status() != psutil.STATUS_ZOMBIE for daemon in daemons):
                 return
-        try:
-            print("Ray's own processes were ended, so Headwatch stops.", file=sys.__stderr__)
-        finally:
-            abandon(folder, 1)
+        with _LEAVING:  # an interrupt may be what ended them
+            try:
+                print("Ray's own processes were ended, so Headwatch stops.", file=sys.__stderr__)
+            finally:
+                abandon(folder, 1)
 
     def watch() -> None:
         while not done.wait(1):
@@ -185,9 +187,10 @@ def _start_ray(folder: Path, home: str) -> None:
 
 def abandon(folder: Path, status: int) -> NoReturn:
     """Exit without Ray's help, and leave no process and no file."""
-    end_descendants()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(status)
+    with _LEAVING:
+        end_descendants()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(status)
 
 
 def end_descendants() -> None:

@@ -176,6 +176,32 @@ def test_the_death_of_ray_leaves_nothing(folder, daemon):
     assert "Ray's own processes were ended" in (folder / "err").read_text()
 
 
+WITH_A_SLOW_DISK = """
+import shutil, signal, threading, time
+from serving.embedded import embedded_ray, prepare_environment
+from serving.launch import scratch_folder
+
+def rmtree(*args, remove=shutil.rmtree, **options):
+    if threading.current_thread() is threading.main_thread():
+        print("removing", flush=True)
+        time.sleep(3)  # Ray's daemons are dead by now, and are looked at every second
+    remove(*args, **options)
+
+with scratch_folder() as folder:
+    prepare_environment(None, folder)
+    with embedded_ray(folder):
+        shutil.rmtree = rmtree
+        signal.raise_signal(signal.SIGINT)
+"""
+
+
+def test_an_interrupt_is_not_taken_for_the_death_of_ray(folder):
+    with started([sys.executable, "-Pc", WITH_A_SLOW_DISK], folder, {}) as process:
+        assert process.wait(START_SECONDS) == 130
+    assert "removing" in (folder / "out").read_text()
+    assert "Ray's own processes" not in (folder / "err").read_text()
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """The environment of a client of a local Ray."""
