@@ -13,3 +13,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     nearest = get_close_matches(word, known, n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(known)}"
+
+
+def near_miss(word: str, known: Iterable[str]) -> str | None:
+    """The known word that this one was surely meant to be, where other words are allowed too."""
+    return next(iter(get_close_matches(word.lower(), known, n=1, cutoff=0.9)), None)

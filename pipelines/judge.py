@@ -54,7 +54,7 @@ class Judge:
         self,
         policy: Policy,
         max_bytes: int,
-        metrics_address: tuple[str, int],
+        endpoint: metrics.Endpoint,
         peers: tuple[str, ...] = ("Replica", "Analyzer"),
     ) -> None:
         """`peers` are the deployments whose metrics it serves with its own."""
@@ -68,13 +68,12 @@ class Judge:
         self.unchecked = Counter("headwatch_unchecked", "Unchecked sequences", ["reason"])
         self.fired = Counter("headwatch_rule_fired", "Windows that fired a rule", ["rule"])
         self.signals = {
-            name: Histogram(
-                f"headwatch_signal_{name.replace('.', '_')}",
-                f"{name} by window",
-                buckets=signal.buckets,
-            )
+            name: Histogram(_histogram(name), f"{name} by window", buckets=signal.buckets)
             for name, signal in SIGNALS.items()
         }
+        # On a quiet server a histogram gives away each request's value. A signal that a rule reads
+        # is a detector too, and joins these.
+        self.scores = {_histogram(name) for name in SIGNALS if name.endswith(".score")}
         stored = Gauge("headwatch_report_store_bytes", "Memory that the kept reports take")
         stored.set_function(lambda: self.store.nbytes)
         # A series that first appears at 1 would hide that rise from Prometheus's rate().
@@ -84,12 +83,13 @@ class Judge:
         for reason in get_args(Reason):
             self.unchecked.labels(reason)
         self._count_rules(policy)  # and no more: only a replica's copy has the profile's thresholds
-        metrics.serve_metrics(*metrics_address, peers)
+        metrics.serve_metrics(endpoint, peers, self.scores)
         self.lifeline = asyncio.create_task(lifeline())
 
     def _count_rules(self, policy: Policy) -> None:
         for rule in policy.rules:
             self.fired.labels(rule.name)
+            self.scores.add(_histogram(rule.signal))
 
     def _adopt(self, policy: Policy) -> Policy:
         if policy.hash not in self.policies:
@@ -169,3 +169,7 @@ class Judge:
 
     async def __del__(self) -> None:
         await asyncio.to_thread(self.tracing.flush)
+
+
+def _histogram(signal: str) -> str:
+    return f"headwatch_signal_{signal.replace('.', '_')}"

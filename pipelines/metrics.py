@@ -6,17 +6,22 @@ Ray's own exporter would rename these metrics (`ray_headwatch_...`, `ray_vllm_..
 import asyncio
 import errno
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import httpx
 import prometheus_client
 import ray
 from prometheus_client import REGISTRY, CollectorRegistry, Metric
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from pydantic import SecretStr
 from ray import serve
 from ray._common.network_utils import build_address
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
+from pipelines.bearer import bearer_token, is_among
 from pipelines.calls import ask_all
 from pipelines.log import logger
 
@@ -36,21 +41,44 @@ def collect(**labels: str) -> list[Metric]:
     return families
 
 
-def serve_metrics(host: str, port: int, deployments: tuple[str, ...]) -> None:
-    registry = CollectorRegistry()
-    registry.register(_Everything(serve.get_replica_context().app_name, deployments))
-    deadline = time.monotonic() + BIND_SECONDS
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    tokens: tuple[SecretStr, ...] | None = None  # that open the scores; None if they are open
+
+
+def serve_metrics(endpoint: Endpoint, deployments: tuple[str, ...], scores: Container[str]) -> None:
+    """`scores` names the metrics that a scrape without a token does not get. It may grow."""
+    everything = _Everything(serve.get_replica_context().app_name, deployments)
+
+    def app(environ: dict[str, Any], respond: Any) -> Any:
+        token = bearer_token(environ.get("HTTP_AUTHORIZATION", ""))
+        allowed = endpoint.tokens is None or is_among(token, endpoint.tokens)
+        registry = CollectorRegistry()
+        registry.register(_Without(everything, () if allowed else scores))
+        return prometheus_client.make_wsgi_app(registry)(environ, respond)
+
+    deadline, empty = time.monotonic() + BIND_SECONDS, CollectorRegistry()
     while True:
         try:
-            prometheus_client.start_http_server(port, host, registry)
-            return
+            server, _ = prometheus_client.start_http_server(endpoint.port, endpoint.host, empty)
+            return server.set_app(app)
         except OSError as error:
             if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
                 raise
         time.sleep(0.5)
 
 
-class _Everything(prometheus_client.registry.Collector):
+@dataclass(eq=False)
+class _Without(Collector):
+    source: Collector
+    names: Container[str]
+
+    def collect(self) -> Iterator[Metric]:
+        return (family for family in self.source.collect() if family.name not in self.names)
+
+
+class _Everything(Collector):
     def __init__(self, application: str, deployments: tuple[str, ...]) -> None:
         self.handles = {
             name: serve.get_deployment_handle(name, application, _check_exists=False)

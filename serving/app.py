@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from pipelines.judge import Judge
+from pipelines.metrics import Endpoint
 from pipelines.policy import Policy, load_policy
 from pipelines.pool import Analyzer
 from pipelines.profile import Profile
@@ -101,9 +102,8 @@ def application(
     feedback = settings.feedback_url
     reader = feedback and deployment("Feedback", FeedbackReader, 0, {}).bind(feedback)
     peers = ("Replica", "Analyzer", *["Feedback"] * bool(feedback))
-    judge = deployment("Policy", Judge, 0, {}).bind(
-        policy, settings.report_bytes, (settings.host, settings.metrics_port), peers
-    )
+    endpoint = Endpoint(settings.host, settings.metrics_port, settings.scrape_tokens)
+    judge = deployment("Policy", Judge, 0, {}).bind(policy, settings.report_bytes, endpoint, peers)
     return deployment(
         "Replica",
         Replica,

@@ -1,6 +1,7 @@
 """The command line's grammar. It imports nothing heavy, so help and typos are answered at once."""
 
 import argparse
+import os
 import re
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic import ByteSize
 from pipelines.errors import UserError, suggest
 from serving.calibration.commands import add_commands
 from serving.engine.flags import VLLM_FLAGS
-from serving.settings import ALIASES, DEFAULT_MODEL, NAMES, Settings
+from serving.settings import ALIASES, DEFAULT_MODEL, KEYS, NAMES, Settings
 
 EPILOG = (
     "Any flag of `vllm serve`, such as --max-model-len, is passed on to vLLM. "
@@ -30,7 +31,23 @@ class Parser(argparse.ArgumentParser):
 class PassOn(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         values = values if isinstance(values, list) else [] if values is None else [values]
-        namespace.vllm_flags = [*namespace.vllm_flags, option_string, *values]
+        flags = namespace.vllm_flags
+        if self.nargs in ("+", "*") and option_string in flags:  # vLLM would keep only the last
+            end = flags.index(option_string) + 1
+            while end < len(flags) and not flags[end].startswith("-"):
+                end += 1
+            namespace.vllm_flags = [*flags[:end], *values, *flags[end:]]
+        else:
+            namespace.vllm_flags = [*flags, option_string, *values]
+
+
+class Once(argparse.Action):
+    """For a flag whose second value looks as if it would add to the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest) not in (None, values):
+            parser.error(f"{option_string} is given twice: give it once, with all that it means")
+        setattr(namespace, self.dest, values)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -62,7 +79,31 @@ def parse(argv: list[str]) -> argparse.Namespace:
             command.error(f"unexpected argument {word!r}")
         cure = suggest(word, command._option_string_actions)
         command.error(f"unknown flag {word}" + (f" ({cure})" if cure.endswith("?") else ""))
+    if args.command in ("serve", "run"):
+        _settle_model(args)
     return args
+
+
+def _settle_model(args: argparse.Namespace) -> None:
+    """In `--api-key KEY MODEL`, argparse has taken the model for a second key."""
+    if args.named_model and args.model not in (None, args.named_model):
+        raise UserError(f"two models are given, {args.named_model} and {args.model}: remove one")
+    args.model = args.model or args.named_model
+    for name in KEYS:
+        groups = getattr(args, name) or []
+        for group in groups:
+            if not args.model and len(group) > 1 and _is_model(group[-1]):
+                args.model = group.pop()
+        setattr(args, name, [key for group in groups for key in group] or None)
+
+
+def _is_model(word: str) -> bool:
+    """A folder, a name with its owner, or a bare name such as gpt2 that has been downloaded."""
+    if os.path.isdir(word) or re.fullmatch(r"[\w.-]+/[\w.-]+", word):
+        return True
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return os.path.isdir(f"{HF_HUB_CACHE}/models--{word}")
 
 
 def _add_analyze(command: argparse.ArgumentParser) -> None:
@@ -101,8 +142,12 @@ def _add_settings(command: argparse.ArgumentParser) -> None:
         if name == "model":
             command.add_argument("named_model", nargs="?", metavar="MODEL", help=text)
             text = argparse.SUPPRESS
-        action = "store_true" if field.annotation is bool else "store"
-        command.add_argument(*flags, action=action, default=None, help=text)
+        options: Any = {"action": "store_true" if field.annotation is bool else "store"}
+        if name in KEYS:
+            options = {"action": "append", "nargs": "+", "metavar": "KEY"}
+        elif name in ("policy", "layers", "heads"):
+            options = {"action": Once}
+        command.add_argument(*flags, default=None, help=text, **options)
 
 
 def _add_vllm_flags(command: argparse.ArgumentParser, argv: list[str]) -> None:

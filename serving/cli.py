@@ -78,11 +78,11 @@ def run(args: Namespace) -> None:
         keys = load_settings({name: given.pop(name, None) for name in KEYS})
         if flags := [f"--{name.replace('_', '-')}" for name in given] + args.vllm_flags:
             raise UserError(f"{flags[0]} cannot change the server at --url: give it to `serve`")
-        key = keys.operator_key or keys.api_key
+        key = next(iter(keys.operator_key + keys.api_key), None)
         return show(complete(args.url, key, model, args.prompt, args.max_tokens, args.chat))
     settings = _settings(args)
     if settings.api_key and not settings.operator_key:  # which its report needs
-        settings = settings.model_copy(update={"operator_key": SecretStr(secrets.token_hex())})
+        settings = settings.model_copy(update={"operator_key": (SecretStr(secrets.token_hex()),)})
     # Unless it is told which, it takes ports that no running server has.
     ports = dict(zip(("port", "metrics_port"), free_ports(2), strict=True))
     unset = {name: port for name, port in ports.items() if name not in settings.model_fields_set}
@@ -91,9 +91,8 @@ def run(args: Namespace) -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with launch(settings):
         address = url(settings.host, settings.port)
-        show(
-            complete(address, settings.operator_key, None, args.prompt, args.max_tokens, args.chat)
-        )
+        key = next(iter(settings.operator_key), None)
+        show(complete(address, key, None, args.prompt, args.max_tokens, args.chat))
 
 
 def check(args: Namespace) -> None:
@@ -123,7 +122,6 @@ def tune_lsh(args: Namespace) -> None:
 
 def _given(args: Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in NAMES}
-    given["model"] = args.named_model or args.model
     return {name: value for name, value in given.items() if value is not None}
 
 

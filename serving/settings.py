@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
 
-from pipelines.errors import UserError, suggest
+from pipelines.errors import UserError, near_miss, suggest
 from serving.engine.flags import VLLM_NAMES, as_flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOP_K = 1024
-KEYS = ("api_key", "operator_key")
+KEYS = ("api_key", "operator_key")  # each may be several
+SECRETS = (*KEYS, "scrape_token")
 ALIASES = {"attention_capture_layers": "layers"}
 SVD_VARIABLES = {"HEADS": "heads", "INTERVAL": "interval", "RANK": "rank", "METHOD": "svd_method"}
 
@@ -43,6 +44,11 @@ def _key(value: Any) -> Any:
     return value
 
 
+def _several(value: Any) -> Any:
+    """A list, or words in one text."""
+    return value if isinstance(value, list | tuple) else str(value).split() or [value]
+
+
 def _sidecar_url(value: Any) -> Any:
     if not (text := str(value or "").strip()):
         return None
@@ -64,6 +70,7 @@ Method = Annotated[
     Literal["gram", "randomized", "lanczos"], BeforeValidator(lambda v: str(v).strip().lower())
 ]
 Key = Annotated[SecretStr, BeforeValidator(_key)]
+Keys = Annotated[tuple[Key, ...], BeforeValidator(_several)]
 SidecarUrl = Annotated[str | None, BeforeValidator(_sidecar_url)]
 LocalFolder = Annotated[Path, BeforeValidator(_local_folder)]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -74,15 +81,20 @@ class Settings(BaseModel, frozen=True, validate_default=True):
     host: str = Field("127.0.0.1", min_length=1, description="address of the API and the metrics")
     port: Port = Field(8000, description="port of the API")
     metrics_port: Port = Field(8080, description="port of the Prometheus metrics")
-    api_key: Key | None = Field(None, description="the key that the API needs")
-    operator_key: Key | None = Field(None, description="the key that reports need")
+    api_key: Keys = Field((), description="the keys that open the API")
+    operator_key: Keys = Field((), description="the keys that open the reports too")
+    scrape_token: Key | None = Field(
+        None, description="opens the detectors' histograms, on a server that has keys"
+    )
     no_auth: bool = Field(False, description="without a key, allow a --host that others can reach")
     layers: Layers = Field("auto", description="layers to watch: auto, all, mid, last or 3,7,11")
     heads: HeadNumbers = Field("all", description="query heads to watch: all or 0,4")
     interval: int = Field(32, ge=1, description="steps between two analyses")
     rank: int = Field(4, ge=1, le=256, description="singular values a head")
     svd_method: Method = Field("gram", description="gram, randomized or lanczos")
-    policy: Path | None = Field(None, description="a policy file; without one there are no rules")
+    policy: Path | None = Field(
+        None, description="a policy file; by default injections and loops are flagged"
+    )
     profile: Path | None = Field(
         None, description="a folder from `headwatch calibrate`; by default the model's shipped one"
     )
@@ -161,6 +173,12 @@ class Settings(BaseModel, frozen=True, validate_default=True):
         start, _, port = (self.attention_sidecar_url or "").rpartition(":")
         return f"{start}:{int(port) + 1}" if start.startswith("tcp://") else None
 
+    @property
+    def scrape_tokens(self) -> tuple[SecretStr, ...] | None:
+        """What opens the scores on the metrics port. None if they are open to all."""
+        tokens = (*self.operator_key, *filter(None, [self.scrape_token]))
+        return tokens if tokens or self.api_key else None
+
     def check(self) -> None:
         """Refuse settings that do not go together."""
         for name in ("replicas", "analyzers"):
@@ -208,7 +226,7 @@ def load_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.envi
         first = error.errors()[0]
         source, value = found[str(first["loc"][0])]
         problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        shown = "this" if first["loc"][0] in KEYS else repr(value)
+        shown = "this" if first["loc"][0] in SECRETS else repr(value)
         raise UserError(f"{source} cannot be {shown}: {problem}") from None
 
 
@@ -221,6 +239,12 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
     }
     for name in (*VLLM_NAMES, *ALIASES, *NAMES):
         names[f"HEADWATCH_{name.upper()}"] = ALIASES.get(name, name)
+    for variable in environ.keys() - names.keys():
+        # Only a near miss is refused: Kubernetes names variables after services called headwatch.
+        if variable.upper().startswith("HEADWATCH_") and (
+            meant := near_miss(variable[10:], (*NAMES, *VLLM_NAMES))
+        ):
+            raise UserError(f"unknown variable {variable}; did you mean HEADWATCH_{meant.upper()}?")
     return {
         name: (variable, environ[variable].strip())
         for variable, name in names.items()

@@ -14,7 +14,7 @@ from serving import app
 from serving.arguments import parse
 from serving.cli import _settings
 from serving.placement import check_machine, divide_cores, divide_gpus
-from serving.settings import Settings, choose, load_settings
+from serving.settings import DEFAULT_MODEL, Settings, choose, load_settings
 from tests.serving.harness import ASCII, HEADWATCH
 
 
@@ -49,6 +49,9 @@ def test_help_loads_nothing_heavy(command):
         ("serve --intreval 3", "did you mean --interval?"),
         ("serve --max-modle-len=9", "did you mean --max-model-len?"),
         ("serve one two", "unexpected argument 'two'"),
+        ("serve one --model two", "two models are given"),
+        ("serve --policy a.yaml --policy b.yaml", "--policy is given twice"),
+        ("serve --layers 3 --layers 7", "--layers is given twice"),
         ("serve --interval 0", "--interval cannot be '0'"),
         ("serve --layers first", "numbers such as 3,7"),
         ("serve --svd-method qr", "'gram', 'randomized' or 'lanczos'"),
@@ -101,6 +104,46 @@ def test_flags_of_vllm_are_passed_on_and_do_not_swallow_the_model():
     settings = _settings(parse([*line.split(), "-cc.mode=0"]))
     assert (settings.model, settings.layers) == ("gpt2", (3, -1))
     assert " ".join(settings.vllm_flags) == "--enforce-eager --max-model-len 9 -O 3 -cc.mode 0"
+
+
+@pytest.mark.parametrize(
+    ("line", "model"),
+    [
+        ("--api-key a --api-key b", DEFAULT_MODEL),
+        ("--api-key a b", DEFAULT_MODEL),
+        ("--api-key=a --api_key b owner/name", "owner/name"),
+        ("--api-key a b /tmp --interval 4", "/tmp"),
+        ("gpt2 --api-key a b", "gpt2"),
+    ],
+)
+def test_every_key_counts_and_the_model_is_none(line, model):
+    settings = _settings(parse(["serve", *line.split()]))
+    assert ([key.get_secret_value() for key in settings.api_key], settings.model) == (
+        ["a", "b"],
+        model,
+    )
+
+
+def test_several_keys_in_the_environment_or_the_arguments():
+    settings = load_settings({"api_key": ["a", 7]}, {"HEADWATCH_OPERATOR_KEY": " c  d"})
+    keys = settings.api_key + settings.operator_key
+    assert [key.get_secret_value() for key in keys] == ["a", "7", "c", "d"]
+    with pytest.raises(UserError, match="--api-key cannot be this"):
+        load_settings({"api_key": ""}, {})
+
+
+def test_a_repeated_list_of_vllms_is_joined():
+    line = "serve --allowed-media-domains a b --enforce-eager --allowed-media-domains c"
+    assert (
+        " ".join(parse(line.split()).vllm_flags) == "--allowed-media-domains a b c --enforce-eager"
+    )
+
+
+@pytest.mark.parametrize("name", ["HEADWATCH_APIKEY", "headwatch_api_key", "HEADWATCH_API_KEYS"])
+def test_a_misspelt_variable_is_not_passed_over(name):
+    with pytest.raises(UserError, match="did you mean HEADWATCH_API_KEY"):
+        load_settings({}, {name: "a"})
+    assert load_settings({}, {"HEADWATCH_SERVE_SVC_PORT": "tcp://a:1"}) == Settings()
 
 
 @pytest.mark.parametrize("prefix", ["GLASSBOX", "WHITEBOX"])
