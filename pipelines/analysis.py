@@ -1,6 +1,7 @@
 """Turns snapshots into findings, keeping each running sequence's history. Knows nothing of Ray."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from math import prod
@@ -17,6 +18,7 @@ from analyzers.windows import History, Windows
 from pipelines.entries import Ask, Entry, search, write_entries
 from pipelines.finding import Finding
 from pipelines.loader import Loader
+from pipelines.log import logger
 from pipelines.profile import Profile
 from pipelines.report import Reason
 from pipelines.snapshot import Layout, Segment, as_buffer, decode, encode
@@ -89,25 +91,42 @@ class Analysis:
         for segment, rows in zip(segments, self.loader.load(layout, segments), strict=True):
             sequence = segment.sequence
             if sequence in ended:  # its next window has begun
-                outcome.findings += self._measure(layout, ended)
+                self._end_windows(layout, ended, outcome)
                 ended = []
             if sequence in outcome.failures:
                 continue
-            if reason := rows if isinstance(rows, str) else self._append(layout, segment, rows):
-                outcome.failures[sequence] = reason
-                self.release([sequence])
-                continue
-            if segment.ask and not isinstance(rows, str):
-                ask = Ask.model_validate_json(segment.ask)
-                searches.append((sequence, ask, search(ask, self.histories[sequence], rows)))
-            if self.histories[sequence].length == segment.length:
-                ended.append(sequence)
-        outcome.findings += self._measure(layout, ended)
+            with self._alone(sequence, outcome):
+                if reason := rows if isinstance(rows, str) else self._append(layout, segment, rows):
+                    self._fail(sequence, reason, outcome)
+                    continue
+                if segment.ask and not isinstance(rows, str):
+                    ask = Ask.model_validate_json(segment.ask)
+                    searches.append((sequence, ask, search(ask, self.histories[sequence], rows)))
+                if self.histories[sequence].length == segment.length:
+                    ended.append(sequence)
+        self._end_windows(layout, ended, outcome)
         fetched = iter(self._fetch([tensor for *_, top in searches for tensor in top]))
         for sequence, ask, top in searches:
-            entries = write_entries(ask, layout.heads.layers, Top(*islice(fetched, len(top))))
-            outcome.entries.setdefault(sequence, []).extend(entries)
+            top = Top(*islice(fetched, len(top)))
+            with self._alone(sequence, outcome):
+                entries = write_entries(ask, layout.heads.layers, top)
+                outcome.entries.setdefault(sequence, []).extend(entries)
         return outcome
+
+    @contextmanager
+    def _alone(self, sequence: str, outcome: Outcome) -> Iterator[None]:
+        """An error in the block fails this sequence, and no other of the snapshot."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self._fail(sequence, "overloaded", outcome)
+        except Exception:
+            logger.exception("The analysis failed on sequence %s", sequence)
+            self._fail(sequence, "internal_error", outcome)
+
+    def _fail(self, sequence: str, reason: Reason, outcome: Outcome) -> None:
+        outcome.failures[sequence] = reason
+        self.release([sequence])
 
     def warm_up(self, layout: Layout) -> None:
         """Compile the kernels for such rows, which takes longer than a verdict may."""
@@ -115,7 +134,8 @@ class Analysis:
         tokens, marks = np.zeros(16, np.int32), np.ones(16, np.uint8)
         prompt = Segment(WARM_UP, 0, rows, tokens, step=1, length=16, untrusted=marks)
         output = Segment(WARM_UP, 16, rows, tokens, step=17, length=32)
-        self.analyze(encode(layout.to_schema(), [prompt, output]))
+        if self.analyze(encode(layout.to_schema(), [prompt, output])).failures:
+            raise RuntimeError("the analyzers cannot run on this device; the log has the cause")
         self.release([WARM_UP])
 
     def _fetch(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -150,20 +170,33 @@ class Analysis:
     def _detectors(self, layout: Layout) -> list[tuple[Detector, Weights]]:
         return self.fitted if self.profile and self.profile.fits(layout) else []
 
-    def _measure(self, layout: Layout, sequences: list[str]) -> Iterator[Finding]:
-        heads = layout.heads
-        for batch in self._batches(heads, sequences):
-            windows = Windows(heads, self.rank, [self.histories[sequence] for sequence in batch])
-            results = {k: v for analyzer in ANALYZERS for k, v in analyzer.measure(windows).items()}
-            for detector, weights in self._detectors(layout):
-                results |= detector.measure(weights, windows)
-            copies = zip(results, self._fetch(results.values()), strict=True)
-            arrays = {name: copy.numpy() for name, copy in copies}
-            for i, (sequence, history) in enumerate(zip(batch, windows.histories, strict=True)):
-                values = {name: array[i, ...].copy() for name, array in arrays.items()}
-                yield Finding(
-                    sequence, history.step, history.length, heads.layers, heads.heads, values
-                )
+    def _end_windows(self, layout: Layout, sequences: list[str], outcome: Outcome) -> None:
+        """A batch that fails is measured again one by one, from what its histories held before."""
+        for batch in self._batches(layout.heads, sequences):
+            before = {sequence: dict(self.histories[sequence].tensors) for sequence in batch}
+            try:
+                outcome.findings += self._measure(layout, batch)
+                continue
+            except Exception as error:
+                logger.warning("A batch of %d windows has failed: %r", len(batch), error)
+            for sequence, tensors in before.items():
+                self.histories[sequence].tensors = tensors
+                with self._alone(sequence, outcome):
+                    outcome.findings += self._measure(layout, [sequence])
+
+    def _measure(self, layout: Layout, batch: list[str]) -> list[Finding]:
+        heads, findings = layout.heads, []
+        windows = Windows(heads, self.rank, [self.histories[sequence] for sequence in batch])
+        results = {k: v for analyzer in ANALYZERS for k, v in analyzer.measure(windows).items()}
+        for detector, weights in self._detectors(layout):
+            results |= detector.measure(weights, windows)
+        copies = zip(results, self._fetch(results.values()), strict=True)
+        arrays = {name: copy.numpy() for name, copy in copies}
+        for i, (sequence, history) in enumerate(zip(batch, windows.histories, strict=True)):
+            values = {name: array[i, ...].copy() for name, array in arrays.items()}
+            window = history.step, history.length
+            findings.append(Finding(sequence, *window, heads.layers, heads.heads, values))
+        return findings
 
     def _batches(self, heads: Heads, sequences: list[str]) -> Iterator[list[str]]:
         """Sequences of like length, as many as fit when padded to the longest."""

@@ -1,5 +1,6 @@
 """The finding: what the analyzers say of one window."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -59,6 +60,11 @@ class Finding:
         order = np.abs(values) if over_heads == "steepest" else values
         i, j = divmod(int(np.where(chosen, order, -np.inf).argmax()), len(self.heads))
         return Reading(float(values[i, j]), self.layers[i], self.heads[j])
+
+    def forget(self, names: Container[str]) -> None:
+        """These signals become undefined."""
+        self.values = {name: array for name, array in self.values.items() if name not in names}
+        vars(self).pop("signals", None)
 
     def _evidence(self, name: str) -> dict[str, int] | None:
         span = self.values.get(f"{name}.evidence")

@@ -17,6 +17,7 @@ from pipelines import metrics, tracing
 from pipelines.finding import Finding
 from pipelines.leases import Leases
 from pipelines.lifeline import lifeline
+from pipelines.log import logger
 from pipelines.policy import Policy
 from pipelines.report import ACTIONS, Action, Reason, Report, Status, Subject
 from pipelines.store import ReportStore
@@ -47,6 +48,10 @@ class Verdict:
     windows: int = 0  # that it rests on
     cleared: float = 0  # tokens that may be released
     report: bytes | None = None  # as JSON, in answer to an ending that wants it
+    reason: Reason | None = None  # if it is unchecked
+
+
+FAILED = Verdict("unchecked", "allow", reason="internal_error")  # says nothing of the sequence
 
 
 class Judge:
@@ -59,8 +64,7 @@ class Judge:
     ) -> None:
         """`peers` are the deployments whose metrics it serves with its own."""
         # One copy of each, however many reports refer to it.
-        self.policies: WeakValueDictionary[str, Policy] = WeakValueDictionary()
-        self.latest: Policy | None = None  # that a sequence began under
+        self.policies: WeakValueDictionary[tuple, Policy] = WeakValueDictionary()
         self.store = ReportStore(max_bytes)
         self.leases = Leases(self._abandon)
         self.tracing = tracing.Tracing()
@@ -92,30 +96,36 @@ class Judge:
             self.scores.add(_histogram(rule.signal))
 
     def _adopt(self, policy: Policy) -> Policy:
-        if policy.hash not in self.policies:
+        """The hash is of the file alone, and another profile gives a rate another threshold."""
+        key = policy.hash, *(rule.threshold for rule in policy.rules)
+        if key not in self.policies:
             self._count_rules(policy)
-        return self.policies.setdefault(policy.hash, policy)
-
-    async def latest_policy(self) -> Policy | None:
-        return self.latest
+        return self.policies.setdefault(key, policy)
 
     async def judge(self, updates: list[Update], live: Iterable[str] = ()) -> list[Verdict]:
         self.leases.renew([*live, *(update.subject.sequence for update in updates)])
-        return [self._judge(update) for update in updates]
+        return [self._judge_alone(update) for update in updates]
 
     def _abandon(self, sequences: set[str]) -> None:
         """No ending will come for these: their replica is gone."""
         for sequence in sequences:
             if report := self.store.by_sequence.get(sequence):
                 ending = Ending("cancelled", report.windows, enforced=False, wants_report=False)
-                self._judge(Update(report.subject, report.policy, ending))
+                self._judge_alone(Update(report.subject, report.policy, ending))
+
+    def _judge_alone(self, update: Update) -> Verdict:
+        """An error costs no other sequence its verdict, and leaves no report that lists fail on."""
+        try:
+            return self._judge(update)
+        except Exception:
+            logger.exception("The policy actor failed on sequence %s", update.subject.sequence)
+            self.store.remove(update.subject.sequence)
+            return FAILED
 
     def _judge(self, update: Update) -> Verdict:
         subject, news = update.subject, update.news
         report = self.store.by_sequence.get(subject.sequence)
         report = report or Report(subject, self._adopt(update.policy))
-        if news is None:
-            self.latest = report.policy
         if report.status == "running":  # an ending is sent again if its answer was lost
             if isinstance(news, Finding) and not report.stopped:
                 self._judge_window(report, news)
@@ -124,7 +134,8 @@ class Judge:
             self.store.put(report)
         wanted = isinstance(news, Ending) and news.wants_report
         text = orjson.dumps(report.to_json()) if wanted else None
-        return Verdict(report.status, report.action, report.windows, report.cleared, text)
+        verdict = report.status, report.action, report.windows, report.cleared
+        return Verdict(*verdict, text, report.reason)
 
     def _judge_window(self, report: Report, finding: Finding) -> None:
         started = time.time_ns()
@@ -140,7 +151,7 @@ class Judge:
     def _end(self, report: Report, ending: Ending) -> None:
         # Windows are missing if this actor was replaced, or its store had no room for them.
         missing = report.windows != ending.windows
-        report.end(ending.reason or ("analyzer_lost" if missing else None), ending.enforced)
+        report.end(ending.reason or ("policy_lost" if missing else None), ending.enforced)
         if ending.text:
             report.keep_text(*ending.text)
         self.sequences.labels(report.status, report.action).inc()

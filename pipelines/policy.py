@@ -189,6 +189,10 @@ class Policy(Section, frozen=True):
     def blocks_unchecked(self) -> bool:
         return self.enforces and self.on_unchecked == "block"
 
+    @property
+    def needs_profile(self) -> bool:
+        return any(SIGNALS[rule.signal].needs_profile for rule in self.rules)
+
     @cached_property
     def holds(self) -> Literal["nothing", "first token", "every window"]:
         """What waits for a verdict."""
@@ -247,8 +251,21 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def default_policy(profile: Profile | None) -> Policy:
+    """Without a file: it flags loops, and injections if the profile has a threshold for that."""
+    injection = Rule(
+        name="injection", signal="injection.score", false_positive_rate=0.01, action="flag"
+    )
+    loop = Rule(name="loop", signal="repetition.score", above=0.9, for_windows=2, action="flag")
+    try:
+        injection.calibrate(profile)
+    except UserError:
+        return Policy(rules=(loop,))
+    return Policy(rules=(injection, loop))
+
+
 def load_policy(path: Path | None) -> Policy:
-    """Without a file: monitor mode and no rules."""
+    """Without a file it has no rules. `default_policy` takes its place once a profile is chosen."""
     if path is None:
         return Policy()
     try:

@@ -7,11 +7,22 @@ from typing import Any, Literal
 
 import orjson
 
+from analyzers import DETECTORS
 from pipelines.finding import Finding
 from pipelines.policy import Policy, Rule
 
 Status = Literal["running", "checked", "unchecked"]
-Reason = Literal["timeout", "overloaded", "analyzer_lost", "non_finite", "cancelled"]
+Reason = Literal[
+    "timeout",
+    "overloaded",
+    "analyzer_lost",
+    "policy_lost",
+    "profile_mismatch",
+    "unreadable",
+    "non_finite",
+    "internal_error",
+    "cancelled",
+]
 Action = Literal["allow", "flag", "block"]
 STATUSES: tuple[Status, ...] = ("checked", "running", "unchecked")  # both from best to worst
 ACTIONS: tuple[Action, ...] = ("allow", "flag", "block")
@@ -32,6 +43,11 @@ class Subject:
     model: str
     traceparent: str | None
     profile: str | None = None  # its hash
+    unread: Reason | None = None  # why the detectors that need a profile cannot read it
+
+    def unchecked_by(self, policy: Policy) -> Reason | None:
+        """Why it cannot be checked, however well its analysis goes."""
+        return self.unread if policy.needs_profile else None
 
     @property
     def trace_id(self) -> str | None:
@@ -87,6 +103,8 @@ class Report:
 
     def judge(self, finding: Finding) -> list[str]:
         """Take the next window's finding. Returns the names of the rules that it fires."""
+        if self.subject.unread:
+            finding.forget(DETECTORS)
         names, keep = [], self.windows == 0
         streaks, self._streaks = self._streaks, {}
         for rule in self.policy.rules:
@@ -110,6 +128,7 @@ class Report:
         return names
 
     def end(self, reason: Reason | None, enforced: bool = False) -> None:
+        reason = reason or (None if enforced else self.subject.unchecked_by(self.policy))
         self.enforced = enforced
         self.status, self.reason = ("unchecked" if reason else "checked"), reason
         if enforced or (reason and self.policy.on_unchecked == "block"):

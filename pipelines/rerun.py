@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from analyzers import SIGNALS
 from pipelines.analysis import Analysis
 from pipelines.errors import UserError
 from pipelines.finding import Finding
@@ -37,8 +36,7 @@ class Rerun:
             raise UserError(f"{self.profile.misfit(layout)}; change --profile")
         policy = self.policy or ran_under
         policy.prepare(sequence.layers, sequence.heads, profile)
-        detects = any(SIGNALS[rule.signal].needs_profile for rule in policy.rules)
-        if detects and policy.untrusted_roles != ran_under.untrusted_roles:
+        if policy.needs_profile and policy.untrusted_roles != ran_under.untrusted_roles:
             raise UserError(
                 "untrusted text was marked as it was recorded, and cannot be marked anew; give the "
                 f"policy untrusted_roles: [{', '.join(ran_under.untrusted_roles)}]"
@@ -51,6 +49,7 @@ class Rerun:
         policy, profile = self.prepare(sequence)
         spectra = self.rank or header.rank, self.svd_method or header.svd_method
         analysis = Analysis(*spectra, torch.device(self.device), sys.maxsize, profile)
+        profile = None if header.subject.unread else profile
         report = Report(replace(header.subject, profile=profile.hash if profile else None), policy)
         # What went unchecked then lacks rows now.
         findings, reason = [], sequence.report.get("reason")
@@ -62,6 +61,7 @@ class Rerun:
             reason = None if report.stopped else outcome.failures.get(segment.sequence, reason)
             if report.stopped or outcome.failures:
                 break
+        reason = reason or (None if report.stopped else report.subject.unchecked_by(policy))
         failed_closed = policy.blocks_unchecked and reason not in (None, "cancelled")
         report.end(reason, enforced=report.stopped or failed_closed)
         if sequence.report.get("enforced") and not (reason or report.stopped):

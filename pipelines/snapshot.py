@@ -43,6 +43,7 @@ class Layout(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     dtype: str  # the model's own; Arrow has no bfloat16, so rows travel as bytes
     heads: Heads
     rotary: dict[str, Any] | None = None  # the model's `rope_parameters`, already applied
+    rotary_measured: bool = True  # or else `heads.rotary` is unknown, and no detector can read
     weights_digest: str | None = None  # tells models apart, whatever their names
 
     @field_validator("dtype")

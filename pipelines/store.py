@@ -26,9 +26,13 @@ class ReportStore:
         place = 2 if report.status == "running" else 0 if report.clean else 1
         self._tiers[place][sequence] = report.nbytes
         if report.nbytes > self.max_bytes:  # dropping others would not make room for it
-            self._drop(sequence, self._tiers[place].pop(sequence))
+            self.remove(sequence)
         while self.nbytes > self.max_bytes:
             self._drop(*next(filter(None, self._tiers)).popitem(last=False))
+
+    def remove(self, sequence: str) -> None:
+        if sequence in self.by_sequence:
+            self._drop(sequence, sum(tier.pop(sequence, 0) for tier in self._tiers))
 
     def _drop(self, sequence: str, size: int) -> None:
         self.nbytes -= size

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import ray
 import torch
@@ -17,6 +18,7 @@ from pipelines.pool import Analyzer
 from pipelines.profile import Profile
 from pipelines.router import NamedAnalyzerRouter
 from serving.feedback import FeedbackReader
+from serving.live_policy import LastEdit
 from serving.placement import (
     CALLS_AN_ANALYZER,
     NODE_GROUPS,
@@ -104,6 +106,7 @@ def application(
     peers = ("Replica", "Analyzer", *["Feedback"] * bool(feedback))
     endpoint = Endpoint(settings.host, settings.metrics_port, settings.scrape_tokens)
     judge = deployment("Policy", Judge, 0, {}).bind(policy, settings.report_bytes, endpoint, peers)
+    last_edit = LastEdit(uuid4().hex)
     return deployment(
         "Replica",
         Replica,
@@ -111,4 +114,4 @@ def application(
         {} if model_gpus else cpu_threads,
         **scale(settings.replicas, settings.max_replicas, REQUESTS_A_REPLICA),
         graceful_shutdown_timeout_s=max(settings.drain_seconds, STOP_SECONDS),
-    ).bind(settings, policy, profile, pool, judge, shared, working_folder, reader)
+    ).bind(settings, policy, profile, pool, judge, shared, working_folder, last_edit, reader)

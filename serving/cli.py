@@ -45,9 +45,10 @@ def main() -> int:
 
 def serve(args: Namespace) -> None:
     settings = _settings(args)
-    with launch(settings):
+    with launch(settings) as replicas:
         address = url(settings.host, settings.port)
         print(
+            replicas.explain_rules.remote().result(),
             "Headwatch is ready.",
             f"  OpenAI API  {address}/v1",
             f"  Inspector   {address}/monitor/",

@@ -69,8 +69,8 @@ class Gateway:
         path = get_route_path(scope)
         try:
             if path == "/health":
-                if self.policy.current.blocks_unchecked and not self.relay.lanes.lanes:
-                    raise Refusal(503, "There is no analyzer, and the policy blocks without one.")
+                if self.policy.current.blocks_unchecked and (part := self.relay.missing):
+                    raise Refusal(503, f"There is no {part}, and the policy blocks without one.")
                 return await self.app(scope, receive, send)
             if path in PAGES and scope["method"] == "GET":  # they hold no data
                 return await self.app(scope, receive, send)

@@ -11,11 +11,12 @@ from typing import Any, cast
 import pyarrow as pa
 import ray
 from prometheus_client import Gauge
-from ray.exceptions import RayActorError
+from ray.exceptions import OutOfMemoryError, RayActorError
 
 from pipelines.analysis import Outcome
 from pipelines.calls import answer_of, ask_all
 from pipelines.log import logger
+from pipelines.report import Reason
 from pipelines.snapshot import Segment, encode
 from serving.ranks import Joint, Parts
 
@@ -106,10 +107,13 @@ class Lane:
                 outcome = await self._call(*await stored, ended)
             except RayActorError:
                 outcome = None
-            except Exception:
+            except Exception as error:
                 logger.exception("Analyzer %s failed on a snapshot", self.name)
                 self.ended += ended
-                outcome = Outcome(failures=dict.fromkeys(names, "analyzer_lost"))
+                reason: Reason = "internal_error"
+                if isinstance(error, OSError | OutOfMemoryError):  # the call did not get through
+                    reason = "analyzer_lost"
+                outcome = Outcome(failures=dict.fromkeys(names, reason))
             finally:
                 segments.clear()  # ends their claims, though a traceback may keep the list
                 del stored

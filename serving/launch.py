@@ -30,8 +30,11 @@ def url(host: str, port: int) -> str:
 
 
 @contextmanager
-def launch(settings: Settings) -> Iterator[None]:
-    """The system answers requests while the block runs, and is gone after it."""
+def launch(settings: Settings) -> Iterator[Any]:
+    """The system answers requests while the block runs, and is gone after it.
+
+    Yields the handle of the replicas.
+    """
     settings.check()
     _check_addresses(settings)
     address = settings.ray_address
@@ -85,8 +88,9 @@ def launch(settings: Settings) -> Iterator[None]:
                 raise log.failure("\n".join(messages)) from None
         log.succeeded()
         on_stop(signal.default_int_handler)
+        replicas._init(_run_router_in_separate_loop=True)  # which calls that wait need
         try:
-            yield
+            yield replicas
         finally:
             on_stop(signal.SIG_IGN)
             _drain(replicas, settings.drain_seconds)
@@ -125,7 +129,6 @@ def _drain(replicas: Any, seconds: float) -> None:
     from pipelines.calls import ask_all
     from serving.replica import ENDING_SECONDS
 
-    replicas._init(_run_router_in_separate_loop=True)  # one that outlives this call
     asyncio.run(ask_all(replicas, seconds + 3 * ENDING_SECONDS, "drain", seconds))
 
 

@@ -1,6 +1,7 @@
 """A replica's calls to the policy actor: updates go in order, as many at once as are waiting."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -13,6 +14,7 @@ from serving.refusal import Refusal
 
 SPACING_SECONDS = 0.02
 TIMEOUT_SECONDS = 10
+PING_SECONDS = 1  # so that `answering` is true to life without traffic too
 
 
 class Outbox:
@@ -22,6 +24,7 @@ class Outbox:
         self.last: asyncio.Future[Verdict | None] | None = None
         self.live: list[str] = []
         self.answering = True
+        self.stopping = False
         self.wake = asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
@@ -48,7 +51,9 @@ class Outbox:
 
     async def _run(self) -> None:
         while True:
-            await self.wake.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PING_SECONDS):
+                    await self.wake.wait()
             self.wake.clear()
             batch, self.waiting = self.waiting, []
             verdicts = await self._call([update for update, _ in batch])
@@ -63,7 +68,7 @@ class Outbox:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 verdicts = await answer_of(self.judge.judge.remote(updates, live))
         except Exception as error:
-            if self.answering:
+            if self.answering and not self.stopping:
                 logger.warning("The policy actor does not answer: %s", type(error).__name__)
             self.answering = False
             return [None] * len(updates)

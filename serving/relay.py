@@ -10,10 +10,12 @@ import orjson
 from prometheus_client import Counter, Gauge, Histogram
 
 from pipelines.analysis import Outcome
-from pipelines.judge import Ending, Update, Verdict
+from pipelines.entries import Entry
+from pipelines.finding import Finding
+from pipelines.judge import FAILED, Ending, Update, Verdict
 from pipelines.leases import RENEW_SECONDS
 from pipelines.log import logger
-from pipelines.report import Report
+from pipelines.report import Reason, Report
 from pipelines.snapshot import Layout, Segment
 from serving import ranks
 from serving.lanes import Lanes, size_of
@@ -24,6 +26,7 @@ from serving.replays import Replays
 from serving.sequence import Sequence
 
 ENDING_ATTEMPTS = 3
+REPLAYED = ("analyzer_lost", "internal_error")  # another analyzer may do better
 LAG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -39,6 +42,7 @@ class Relay:
         self.row_bytes: tuple[int, ...] = (0,)  # from each rank
         self.held_bytes = 0  # of rows and attention tokens that wait in their sequences
         self.pieces: dict[int, Pieces] = defaultdict(Pieces)  # by rank
+        self.other_profiles: set[str | None] = set()  # that have been logged
         self.shipped = Counter("headwatch_shipped_bytes", "Rows received from the worker")
         self.lag = Histogram(
             "headwatch_verdict_lag_seconds",
@@ -60,6 +64,13 @@ class Relay:
     def crowded(self) -> bool:
         """What room is left should go to the sequences that are running."""
         return self.nbytes > self.max_bytes / 2
+
+    @property
+    def missing(self) -> str | None:
+        """The part without which no sequence can be checked at present."""
+        if not self.lanes.lanes:
+            return "analyzer"
+        return None if self.outbox.answering else "policy actor"
 
     # Tokens, from the engine.
 
@@ -107,10 +118,13 @@ class Relay:
             return pieces.drop(key)
         if key and segment.rows is not None:
             pieces.keep(key, segment.rows)
-        sequence = self.sequences.get(segment.sequence)
-        if sequence is None or sequence.decided:
+        self._alone(segment.sequence, self._add_rows, rank, segment)
+
+    def _add_rows(self, sequence: Sequence, rank: int, segment: Segment) -> None:
+        if sequence.decided:
             return
-        claim = pieces.claim(key) if key else None  # which counts from here on
+        key = segment.shared
+        claim = self.pieces[rank].claim(key) if key else None  # which counts from here on
         rows, size = (claim.piece.rows, 0) if claim else (segment.rows, size_of(segment))
         if rows is None or self.nbytes + size > self.max_bytes:
             return sequence.fail("overloaded")
@@ -130,29 +144,48 @@ class Relay:
 
     def _take_outcome(self, outcome: Outcome) -> None:
         for name, entries in outcome.entries.items():
-            if (sequence := self.sequences.get(name)) and sequence.attention:
-                self.held_bytes += sequence.attention.take(entries)
-                if self.nbytes > self.max_bytes:
-                    sequence.fail("overloaded")
+            self._alone(name, self._take_entries, entries)
         for finding in outcome.findings:
-            sequence = self.sequences.get(finding.sequence)
-            if sequence and sequence.subject.profile not in (None, outcome.profile):
-                sequence.fail("analyzer_lost")  # the pool is updated before the replicas are
-            elif sequence and sequence.take_finding(finding.step):
-                answer = self.outbox.send(Update(sequence.subject, sequence.policy, finding))
-                answer.add_done_callback(partial(self._take_verdict, sequence))
+            self._alone(finding.sequence, self._take_finding, finding, outcome.profile)
         for name, reason in outcome.failures.items():
-            sequence = self.sequences.get(name)
-            if sequence and reason == "analyzer_lost" and not sequence.decided:
-                self.lanes.release(name)
-                self.replays.start(sequence, sum(self.row_bytes))
-            elif sequence:
-                sequence.fail(reason)
+            self._alone(name, self._take_failure, reason)
+
+    def _alone(self, name: str, take: Callable[..., None], *news: Any) -> None:
+        """News comes in batches, and an error in one sequence's must not cost the others theirs."""
+        if sequence := self.sequences.get(name):
+            try:
+                take(sequence, *news)
+            except Exception:
+                logger.exception("The relay failed on sequence %s", name)
+                sequence.fail("internal_error")
+
+    def _take_entries(self, sequence: Sequence, entries: list[Entry]) -> None:
+        if sequence.attention:
+            self.held_bytes += sequence.attention.take(entries)
+            if self.nbytes > self.max_bytes:
+                sequence.fail("overloaded")
+
+    def _take_finding(self, sequence: Sequence, finding: Finding, profile: str | None) -> None:
+        if (ours := sequence.subject.profile) not in (None, profile):
+            if profile not in self.other_profiles:  # the pool is updated before the replicas are
+                logger.warning("An analyzer has profile %s, and this replica %s", profile, ours)
+                self.other_profiles.add(profile)
+            sequence.fail("profile_mismatch")
+        elif sequence.take_finding(finding.step):
+            answer = self.outbox.send(Update(sequence.subject, sequence.policy, finding))
+            answer.add_done_callback(partial(self._take_verdict, sequence))
+
+    def _take_failure(self, sequence: Sequence, reason: Reason) -> None:
+        if reason in REPLAYED and not sequence.decided:
+            self.lanes.release(sequence.subject.sequence)
+            self.replays.start(sequence, sum(self.row_bytes), reason)
+        else:
+            sequence.fail(reason)
 
     def _take_verdict(self, sequence: Sequence, answer: asyncio.Future[Verdict | None]) -> None:
-        if (verdict := answer.result()) is None:
-            sequence.fail("analyzer_lost")
-        elif not sequence.decided:
+        if (verdict := answer.result()) in (None, FAILED):
+            sequence.fail("internal_error" if verdict else "policy_lost")
+        elif verdict and not sequence.decided:
             self.lag.observe(sequence.take_verdict(verdict))
 
     async def _renew_leases(self) -> None:
@@ -182,8 +215,12 @@ class Relay:
             ending.text = sequence.prompt_length, texts
         for _ in range(ENDING_ATTEMPTS):
             if verdict := await self.outbox.send(Update(sequence.subject, sequence.policy, ending)):
-                return verdict
+                break
+        if verdict and verdict != FAILED:
+            return verdict
         report = Report(sequence.subject, sequence.policy)
-        report.end(sequence.reason or "analyzer_lost", ending.enforced)
+        lost: Reason = "internal_error" if verdict else "policy_lost"
+        report.end(sequence.reason or lost, ending.enforced)
         print(orjson.dumps(report.to_json(windows=False)).decode(), flush=True)
-        return Verdict(report.status, report.action, report=orjson.dumps(report.to_json()))
+        text = orjson.dumps(report.to_json())
+        return Verdict(report.status, report.action, report=text, reason=report.reason)

@@ -5,6 +5,7 @@ from collections import deque
 
 from prometheus_client import Counter
 
+from pipelines.report import Reason
 from serving.lanes import Lanes
 from serving.sequence import Sequence
 
@@ -22,9 +23,9 @@ class Replays:
         self.count = Counter("headwatch_replays", "Sequences sent again, to another analyzer")
         self.task: asyncio.Task | None = None
 
-    def start(self, sequence: Sequence, row_bytes: int) -> None:
+    def start(self, sequence: Sequence, row_bytes: int, reason: Reason) -> None:
         if not self.lanes.lanes or sequence.replays >= ATTEMPTS:
-            return sequence.fail("analyzer_lost")
+            return sequence.fail(reason)
         length = sequence.rewind()
         self.waiting.append((sequence, length, length * row_bytes))
         self.count.inc()

@@ -20,7 +20,8 @@ from starlette.middleware import Middleware
 from pipelines import metrics, tracing
 from pipelines.drafts import Drafts, check_folder
 from pipelines.lifeline import lifeline
-from pipelines.policy import Policy
+from pipelines.log import logger
+from pipelines.policy import Policy, default_policy
 from pipelines.profile import Profile
 from serving.attention_fields import Offer
 from serving.engine.capture import Capture
@@ -35,10 +36,10 @@ from serving.gateway import GENERATING, Gateway
 from serving.inspector import inspector_routes
 from serving.keys import Keys
 from serving.limits import Limits
-from serving.live_policy import LivePolicy
+from serving.live_policy import LastEdit, LivePolicy
 from serving.monitor import monitor_routes
 from serving.pieces import KEPT_SHARE
-from serving.profiles import check_rules, unless_mismatched
+from serving.profiles import check_rules, explain_rules, unless_mismatched
 from serving.recorder import Recorder
 from serving.relay import Relay
 from serving.schema import declare_fields
@@ -65,6 +66,7 @@ class Replica:
         judge: Any,
         analyzers_share: float,
         working_folder: Path | None,
+        last_edit: LastEdit,
         _feedback_reader: Any = None,  # Serve starts what is bound to the replica
     ) -> None:
         if working_folder:
@@ -100,10 +102,14 @@ class Replica:
             await layout
 
         # Again, now that the weights are there, and by the very test that the analyzers apply.
-        if profile and not profile.fits(layout.result()):
-            profile = unless_mismatched(settings, profile, "it was fitted to other weights")
-        watched, of_peers = (config.layers, config.heads), await judge.latest_policy.remote()
-        live_policy = LivePolicy(policy, settings.policy, *watched, profile, of_peers)
+        if profile and (misfit := profile.misfit(layout.result())):
+            profile = unless_mismatched(settings, profile, misfit)
+        policy = policy if settings.policy else default_policy(profile)
+        watched = config.layers, config.heads
+        live_policy = LivePolicy(policy, settings.policy, *watched, profile, last_edit)
+        self.rules = explain_rules(settings, live_policy.current, profile)
+        if not working_folder:  # on a cluster, where no command may be there to print them
+            logger.warning("%s", self.rules)
 
         tokenizer = self.engine.renderer.tokenizer
         if settings.keep_text and tokenizer:
@@ -155,6 +161,9 @@ class Replica:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api
 
+    async def explain_rules(self) -> str:
+        return self.rules
+
     async def metrics(self) -> list[Metric]:
         return metrics.collect(replica=serve.get_replica_context().replica_id.unique_id)
 
@@ -176,7 +185,8 @@ class Replica:
                     await self.engine.pause_generation(mode="abort", clear_cache=False)
                     await self.limits.drain()
         await self._flush_recording()
-        self.relay.lanes.close()  # the analyzers go next, and that is no loss
+        self.relay.lanes.close()  # the other actors go next, and that is no loss
+        self.relay.outbox.stopping = True
 
     async def _flush_recording(self) -> None:
         if self.relay.recorder:

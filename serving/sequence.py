@@ -63,6 +63,9 @@ class Sequence:
         self._ended = 0  # the length at which the latest window ended
         self._waiting: deque[float] = deque()  # when each window that lacks a verdict ended
         self._changed = asyncio.Event()
+        # Where that blocks nothing, the other rules still judge it, and its report has the reason.
+        if policy.blocks_unchecked and (reason := subject.unchecked_by(policy)):
+            self.fail(reason)
 
     @property
     def step(self) -> int:
@@ -134,7 +137,7 @@ class Sequence:
         if lag > self.policy.timeout_seconds:
             self._give_up("timeout")
         elif verdict.windows != self.judged:  # the policy actor has lost the earlier ones
-            self._give_up("analyzer_lost")
+            self._give_up("policy_lost")
         else:
             self.cleared = verdict.cleared
             if self.policy.enforces and verdict.action == "block":

@@ -52,7 +52,7 @@ def end_span(
 ) -> None:
     if http_status:
         span.set_attribute("http.response.status_code", http_status)
-        if http_status >= 400:
+        if http_status >= 500:  # by the convention, a 4xx is no error of a server's
             span.set_attribute("error.type", str(http_status))
             span.set_status(StatusCode.ERROR)
     if verdicts:
@@ -69,6 +69,6 @@ def end_span(
                 "headwatch.enforced": "content_filter" in finish_reasons,
             }
         )
-        if reason := next(filter(None, (sequence.reason for sequence in sequences)), None):
+        if reason := next(filter(None, (verdict.reason for verdict in verdicts)), None):
             span.set_attribute("headwatch.reason", reason)
     span.end()

@@ -30,6 +30,7 @@ NO_MODEL = re.compile(
 UNQUANTISED = ("auto", "float16", "bfloat16")
 FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
 FULL_ATTENTION = ("full_attention", "attention", "hybrid")  # as configurations name such a layer
+NO_DOMAIN = "none, as the server has no --allowed-media-domains"  # a caller is shown this
 NO_SERVER = "Ray Serve is the HTTP server"
 REFUSED_FLAGS = {
     "worker_cls": "Headwatch supplies the worker",
@@ -128,6 +129,9 @@ def _parse(settings: Settings) -> Namespace:
     if os.environ.get("VLLM_API_KEY"):
         raise UserError("VLLM_API_KEY is not supported: rename it to HEADWATCH_API_KEY")
     validate_parsed_serve_args(args)
+    # To vLLM an empty list means every domain, and it would follow a redirect to any other.
+    args.allowed_media_domains = args.allowed_media_domains or [NO_DOMAIN]
+    os.environ.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
     args.served_model_name = args.served_model_name or [args.model]  # offline, it would be a path
     return args
 
@@ -163,6 +167,7 @@ def _refuse_model(config: Any) -> None:
         "runs as a pooling model": model.runner_type != "generate",
         "uses latent attention (MLA)": model.use_mla,
         "comes with a draft model": config.speculative_config is not None,
+        "is a diffusion model": model.is_diffusion or config.diffusion_config is not None,
         "has an encoder and a decoder": model.is_encoder_decoder,
         "has no full-attention layer": model.is_attention_free or not _full_attention_layers(model),
     }

@@ -36,7 +36,7 @@ def describe(layers: list[Any], numbers: tuple[int, ...], own: dict[int, int], g
     """`own` gives this rank's number for each of its watched heads. A `group` shares a key head."""
 
     def of_heads(name: str, absent: float) -> tuple[tuple[float, ...], ...] | None:
-        values = [getattr(layer.impl, name, None) for layer in layers]
+        values = [logit_term(layer, name) for layer in layers]
         if all(value is None for value in values):
             return None
         return tuple(
@@ -57,8 +57,14 @@ def describe(layers: list[Any], numbers: tuple[int, ...], own: dict[int, int], g
     )
 
 
+def logit_term(layer: Any, name: str) -> Any:
+    """Of the layer's backend, or None. A composite backend leaves these to its parts."""
+    terms = (getattr(part, name, None) for part in layer.impl.get_impl_variants())
+    return next((term for term in terms if term is not None), None)
+
+
 def soft_cap(layer: Any) -> float:
-    return float(getattr(layer.impl, "logits_soft_cap", 0) or 0)
+    return float(logit_term(layer, "logits_soft_cap") or 0)
 
 
 def group_of(layer: Any, groups: list[Any]) -> int:

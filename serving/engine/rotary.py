@@ -1,22 +1,22 @@
 """Finds a model's rotary embedding by trying it: configurations and modules differ too much."""
 
-import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.forward_context import set_forward_context
 
-from analyzers.rotary import Rotary, measure_rotary
+from analyzers.rotary import MAX_MISFIT, Rotary, measure_rotary
 
 TOKEN = 100  # any ordinary one
-
-logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
 def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary | None:
-    """Run one token at several positions with attention off: only position changes its keys."""
+    """Run one token at several positions with attention off: only position changes its keys.
+
+    None if the watched layers have no rotary embedding. Raises if it cannot be measured.
+    """
     last = worker.model_config.max_model_len - 1
     positions = [0, *(2**n for n in range(last.bit_length())), last]
     keys = {}
@@ -37,10 +37,14 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
             layer.impl.forward = record
         with set_forward_context(None, worker.vllm_config, len(positions), skip_compiled=True):
             worker.get_model()(input_ids=tokens, positions=places, intermediate_tensors=None)
-        return measure_rotary(torch.stack([keys[layer] for layer in watched], 1), positions)
-    except Exception:  # the model can still be served, and a profile fitted to its rows as they are
-        logger.exception("Cannot measure the rotary embedding; detectors will be less accurate")
-        return None
     finally:
         for layer, forward in zip(layers, originals, strict=True):
             layer.impl.forward = forward
+    found = torch.stack([keys[layer] for layer in watched], 1).float()
+    rotary = measure_rotary(found, positions)
+    # Such a model may still leave some layers without positions, and their keys do not move.
+    expected = getattr(worker.model_config.hf_text_config, "rope_parameters", None)
+    moved = (found - found[0]).square().sum() / found.square().sum()
+    if expected and not rotary and not moved < MAX_MISFIT:
+        raise ValueError("the keys change with their position, but not by a rotation")
+    return rotary

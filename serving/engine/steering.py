@@ -17,7 +17,7 @@ from torch import Tensor
 from analyzers.attention_tokens import Bias
 from pipelines.errors import UserError
 from serving.engine.biased import JOB_WORDS, Job, Paged, pack, redo_rows_torch, redo_rows_triton
-from serving.engine.layers import find_layer, group_of, soft_cap
+from serving.engine.layers import find_layer, group_of, logit_term, soft_cap
 from serving.engine.tracker import BIASES
 
 CURE = "remove --allow-attention-bias"
@@ -72,7 +72,7 @@ class Steering:
                 raise UserError(f"layer {number} has a quantised or packed KV cache; {CURE}")
             slopes, sinks = (
                 None if values is None else torch.as_tensor(values).float().to(cache.device)
-                for values in (getattr(layer.impl, n, None) for n in ("alibi_slopes", "sinks"))
+                for values in (logit_term(layer, n) for n in ("alibi_slopes", "sinks"))
             )
             table = self.runner.block_tables.input_block_tables[group]
             terms = float(layer.impl.scale), soft_cap(layer), slopes, sinks

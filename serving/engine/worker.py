@@ -1,5 +1,6 @@
 """vLLM's worker, extended: taps the watched layers, owns the shadow cache, and ships its rows."""
 
+import logging
 import os
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,8 @@ from serving.engine.steering import Steering
 from serving.engine.tap import Tap, Target
 from serving.engine.tracker import Tracker
 
+logger = logging.getLogger(__name__)
+
 
 class CapturingWorker(Worker):
     """A rank that has none of the watched heads has no taps, and so no shadow and no follower."""
@@ -47,7 +50,11 @@ class CapturingWorker(Worker):
             super().load_model(**options)
             found = get_layers_from_vllm_config(self.vllm_config, Attention)
             self.watched = find_watched(found, self.capture.layers)
-            rotary = probe_rotary(self, list(found.values()), self.watched)
+            try:
+                rotary, measured = probe_rotary(self, list(found.values()), self.watched), True
+            except Exception as error:  # all but the detectors can do without
+                logger.warning("No profile can be used: the rotary probe failed with %r", error)
+                rotary, measured = None, False
             self.steering = Steering(found, self.capture.biased_layers, self.model_runner)
         count, ranks = self.watched[0].num_heads, self.parallel_config.tensor_parallel_size
         rank = get_tensor_model_parallel_rank()
@@ -61,6 +68,7 @@ class CapturingWorker(Worker):
             dtype=str(self.model_config.dtype).removeprefix("torch."),
             heads=replace(heads, rotary=rotary),
             rotary=getattr(self.model_config.hf_text_config, "rope_parameters", None),
+            rotary_measured=measured,
             weights_digest=weights_digest(self.model_config.model),
         )
         self.taps = [Tap(layer, [*own.values()], self.device) for layer in self.watched if own]
