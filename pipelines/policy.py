@@ -201,6 +201,11 @@ class Policy(Section, frozen=True):
             return "nothing"
         return "first token" if all(signal.step_one for signal in blocking) else "every window"
 
+    @property
+    def may_cut(self) -> bool:
+        """Whether a block can come after some tokens have been released."""
+        return self.blocks_unchecked or self.holds == "every window"
+
     def prepare(
         self, layers: tuple[int, ...], heads: tuple[int, ...], profile: Profile | None
     ) -> None:

@@ -15,7 +15,7 @@ import torch
 from tqdm import tqdm
 
 from pipelines.errors import UserError
-from pipelines.policy import load_policy
+from pipelines.policy import default_policy, load_policy
 from pipelines.recording import Encoder, Header, RecordedSequence, Trailer
 from pipelines.report import Subject
 from pipelines.rerun import Rerun
@@ -25,7 +25,7 @@ from serving.embedded import keep_vllm_local
 from serving.notebook import JOB, RECORDING, REFUSAL, Prompt
 from serving.settings import Settings
 from serving.texts import token_texts
-from serving.untrusted import untrusted_tokens
+from serving.untrusted import Trust
 
 
 def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: int) -> None:
@@ -46,8 +46,9 @@ def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: 
         results = tqdm(engine.capture(tokens, max_tokens), "Capturing", len(tokens), mininterval=2)
         for n, (layout, token_ids, rows) in enumerate(results):
             prompt, name, length = prompts[n], uuid.uuid4().hex, len(tokens[n])
-            messages = [each for each in prompt if isinstance(each, dict)] or None
-            marks = untrusted_tokens(engine.tokenizer, tokens[n], messages, policy.untrusted_roles)
+            marks = engine.untrusted(prompt, Trust(policy.untrusted_roles))
+            if not settings.policy:
+                policy = default_policy(profile if profile and profile.fits(layout) else None)
             header = Header(
                 subject=Subject(name, name, f"capture-{n}", 0, time.time(), settings.model, None),
                 prompt_length=length,

@@ -1,6 +1,6 @@
 """What Headwatch reads of a generating request's body. The rest is vLLM's to judge."""
 
-import json
+import re
 from typing import Any
 
 from pydantic import BaseModel, Field, PrivateAttr, TypeAdapter, ValidationError
@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, PrivateAttr, TypeAdapter, ValidationError
 from pipelines.errors import UserError
 from pipelines.policy import Policy
 from serving.attention_fields import AttentionFields, read_attention_fields
+from serving.body import count_prompts
 from serving.refusal import Refusal
 from serving.untrusted import Message, Span, check_spans
 
@@ -40,7 +41,7 @@ class Fields(BaseModel):
     def sequences(self) -> int:
         """How many it asks for. Where that is not clear, vLLM refuses the request."""
         nested = self.sampling_params if isinstance(self.sampling_params, dict) else {}
-        prompts = max(_count(self.prompt, str | list), _count(self.messages, list))
+        prompts = count_prompts({"prompt": self.prompt, "messages": self.messages})
         return prompts * max(_whole(self.n), _whole(nested.get("n")))
 
     @property
@@ -53,12 +54,12 @@ class Fields(BaseModel):
         raise UserError("they need `messages`, or one `prompt` as text")
 
 
-def _count(prompts: Any, kind: Any) -> int:
-    return (
-        len(prompts)
-        if isinstance(prompts, list) and prompts and isinstance(prompts[0], kind)
-        else 1
-    )
+def _fold(name: str) -> str:
+    return re.sub("[^a-z]", "", name[:100].lower()).removesuffix("s")
+
+
+OURS = {"return_monitor", "untrusted_spans", *AttentionFields.model_fields}
+OURS_FOLDED = {_fold(name): name for name in OURS}
 
 
 def _whole(n: Any) -> int:
@@ -73,20 +74,12 @@ def has_extras(path: str) -> bool:
     return path.endswith("/completions")
 
 
-def read_object(body: bytes) -> dict[str, Any]:
-    """Empty if it is none: vLLM then refuses it."""
+def read_fields(data: dict[str, Any], path: str, policy: Policy) -> Fields:
+    for name in data.keys() - OURS:  # vLLM would pass over it without a word
+        if meant := OURS_FOLDED.get(_fold(name)):
+            raise Refusal(400, f"Unknown field {name[:100]}: did you mean {meant}?", meant)
     try:
-        data = json.loads(body)  # as vLLM's routes will
-    except RecursionError:
-        raise Refusal(400, "The request is nested too deeply.") from None
-    except ValueError:
-        return {}
-    return data if isinstance(data, dict) else {}
-
-
-def read_fields(body: bytes, path: str, policy: Policy) -> Fields:
-    try:
-        fields = Fields.model_validate(data := read_object(body))
+        fields = Fields.model_validate(data)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         form = SPANS_FORM if name == "untrusted_spans" else "true or false"

@@ -2,23 +2,26 @@
 
 import re
 from functools import partial
+from typing import Any
 
 from opentelemetry.trace import Tracer
 from starlette._utils import get_route_path
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serving.attention_fields import Offer
 from serving.attention_responses import add_entries, add_texts, entries_chunks
+from serving.body import BodyReader, check_id_headers
 from serving.editor import Editor, name_refusal
-from serving.fields import read_fields, read_object
+from serving.fields import read_fields
 from serving.inspector import PAGES
 from serving.keys import Keys
 from serving.limits import Limits, send_in_time
 from serving.live_policy import LivePolicy
 from serving.monitor import add_reports
-from serving.refusal import Refusal
+from serving.refusal import Refusal, in_callers_shape
 from serving.relay import Relay
 from serving.request import CURRENT, WatchedRequest
 
@@ -46,6 +49,7 @@ class Gateway:
         app: ASGIApp,
         keys: Keys,
         limits: Limits,
+        reader: BodyReader,
         policy: LivePolicy,
         relay: Relay,
         tracer: Tracer,
@@ -55,6 +59,7 @@ class Gateway:
         self.app = app
         self.keys = keys
         self.limits = limits
+        self.reader = reader
         self.policy = policy
         self.relay = relay
         self.tracer = tracer
@@ -66,7 +71,7 @@ class Gateway:
             return await send({"type": "websocket.close"})
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        path = get_route_path(scope)
+        path, send = get_route_path(scope), in_callers_shape(scope, send)
         try:
             if path == "/health":
                 if self.policy.current.blocks_unchecked and (part := self.relay.missing):
@@ -75,6 +80,7 @@ class Gateway:
             if path in PAGES and scope["method"] == "GET":  # they hold no data
                 return await self.app(scope, receive, send)
             self.keys.require_caller(scope)
+            check_id_headers(Headers(scope=scope))
             watched = path in GENERATING and scope["method"] == "POST"
             if not watched:
                 self._admit_other(path, scope)
@@ -85,10 +91,11 @@ class Gateway:
                     return unread.pop() if unread else await receive()
 
                 answer: Send = partial(send_in_time, send)
-                if path in TOKENIZING and (asked := read_object(body)).get("return_texts"):
+                data = self.reader.read(body)
+                if path in TOKENIZING and data.get("return_texts"):
                     tokenizer = scope["app"].state.engine_client.renderer.tokenizer
-                    answer = Editor(answer, partial(add_texts, tokenizer, asked))
-                route = partial(self._watch, path, body) if watched else self.app
+                    answer = Editor(answer, partial(add_texts, tokenizer, data))
+                route = partial(self._watch, path, data) if watched else self.app
                 await route(scope, reread, answer)
         except Refusal as refusal:
             await refusal.response()(scope, receive, send)
@@ -103,10 +110,10 @@ class Gateway:
             raise Refusal(400, f"Headwatch cannot watch {path}, and so does not serve it.")
 
     async def _watch(
-        self, path: str, body: bytes, scope: Scope, receive: Receive, send: Send
+        self, path: str, data: dict[str, Any], scope: Scope, receive: Receive, send: Send
     ) -> None:
         policy = self.policy.current
-        fields = read_fields(body, path, policy)
+        fields = read_fields(data, path, policy)
         if wanted := "return_monitor" if fields.return_monitor else fields.attention.wanted:
             self.keys.require_operator(scope, wanted)
         if policy.enforces and path not in ENFORCEABLE:
@@ -115,9 +122,8 @@ class Gateway:
             raise self.limits.overloaded("analyzers", "The analyzers are behind.")
         wishes = self.offer.grant(fields.attention, policy)
         self.limits.admit(fields.sequences)
-        request = WatchedRequest(
-            scope, self.tracer, self.model, fields, policy, self.policy.profile, wishes
-        )
+        terms = fields, policy, self.policy.profile, wishes, bool(self.relay.recorder)
+        request = WatchedRequest(scope, self.tracer, self.model, *terms)
         # SGLang's whole completions have the field even when it is not asked for.
         whole = path == "/v1/completions" and not fields.stream
         if wishes.plan or (whole and self.offer.settings.offers_attention_tokens):

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 from unicodedata import normalize
 
 import orjson
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from starlette.responses import Response
 
+from pipelines.errors import suggest
 from pipelines.report import Action, Status
 from serving.outbox import Outbox
 from serving.refusal import Refusal
@@ -19,7 +20,7 @@ LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop", "mes
 
 
 def monitor_routes(outbox: Outbox) -> APIRouter:
-    router = APIRouter(prefix="/monitor")
+    router = APIRouter(prefix="/monitor", dependencies=[Depends(_known_filters)])
 
     @router.get("/requests")
     async def list_reports(
@@ -48,6 +49,17 @@ def monitor_routes(outbox: Outbox) -> APIRouter:
         return Refusal(404, "No report has this response id: it is unknown or expired.").response()
 
     return router
+
+
+async def _known_filters(request: Request) -> None:
+    """One that was passed over would give a list that only looks filtered."""
+    known = [each.name for each in request.scope["route"].dependant.query_params]
+    for name in request.query_params:
+        if name not in known:
+            cure = suggest(name[:100], known) if known else "this route takes none"
+            raise HTTPException(400, f"Unknown filter {name[:100]!r}; {cure}")
+        if len(request.query_params.getlist(name)) > 1:
+            raise HTTPException(400, f"The filter {name} is given twice: give it once.")
 
 
 async def add_reports(request: WatchedRequest, payload: Any, streamed: bool) -> None:

@@ -1,10 +1,16 @@
-"""An HTTP error of Headwatch's own, in the shape of vLLM's."""
+"""An HTTP error of Headwatch's own, in the shape that the caller's client expects."""
 
 from http import HTTPStatus
 
+import orjson
+from starlette.datastructures import MutableHeaders
 from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Scope, Send
 
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+ANTHROPIC_ROUTES = ("/v1/messages", "/v1/messages/count_tokens")
+ANTHROPIC_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+ANTHROPIC_TYPES |= {413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error"}
 
 
 class Refusal(Exception):
@@ -16,3 +22,31 @@ class Refusal(Exception):
         kind = HTTPStatus(status).phrase.replace(" ", "") + "Error"
         error = {"message": message, "type": kind, "param": param, "code": status}
         return JSONResponse({"error": error}, status, HEADERS.get(status))
+
+
+def in_callers_shape(scope: Scope, send: Send) -> Send:
+    """On Anthropic's routes, a `send` that rewrites errors in OpenAI's shape. vLLM has some too."""
+    if not scope["path"].endswith(ANTHROPIC_ROUTES):
+        return send
+    start: Message = {}
+
+    async def rewrite(message: Message) -> None:
+        if message.get("status", 0) >= 400:
+            return start.update(message)
+        if start:
+            headers = MutableHeaders(scope=start)
+            if headers.get("content-type") == "application/json" and not message.get("more_body"):
+                message = {**message, "body": _for_anthropic(start["status"], message["body"])}
+                headers["content-length"] = str(len(message["body"]))
+            await send(dict(start))
+            start.clear()
+        await send(message)
+
+    return rewrite
+
+
+def _for_anthropic(status: int, body: bytes) -> bytes:
+    payload = orjson.loads(body)
+    text = payload["error"]["message"] if "error" in payload else str(payload.get("detail"))
+    kind = ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return orjson.dumps({"type": "error", "error": {"type": kind, "message": text}})

@@ -24,6 +24,7 @@ from pipelines.log import logger
 from pipelines.policy import Policy, default_policy
 from pipelines.profile import Profile
 from serving.attention_fields import Offer
+from serving.body import BodyReader
 from serving.engine.capture import Capture
 from serving.engine.client import WatchedEngine
 from serving.engine.config import configure
@@ -149,7 +150,8 @@ class Replica:
         self.api.routes.sort(key=lambda route: getattr(route, "path", "") not in GENERATING)
         # Innermost, so that its refusals get CORS headers too.
         keys = Keys(settings.api_key, settings.operator_key)
-        parts = keys, self.limits, live_policy, self.relay, self.tracing.tracer
+        reader = BodyReader(sizes[1], model.supports_multimodal_inputs)
+        parts = keys, self.limits, reader, live_policy, self.relay, self.tracing.tracer
         gateway = Middleware(Gateway, *parts, model.served_model_name, self.offer)
         self.api.user_middleware.append(gateway)
         self.api.user_middleware.insert(0, Middleware(Turnstile, GENERATING))

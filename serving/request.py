@@ -3,11 +3,10 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
-import numpy as np
 from opentelemetry.trace import Tracer
 from starlette.types import Scope
 
@@ -21,7 +20,7 @@ from serving.fields import Fields
 from serving.sequence import Sequence
 from serving.span import end_span, start_span
 from serving.turnstile import THROUGH
-from serving.untrusted import Message, untrusted_tokens
+from serving.untrusted import Trust
 
 CURRENT: ContextVar["WatchedRequest"] = ContextVar("request")
 _CLOSING: set[asyncio.Task] = set()  # the event loop holds tasks only weakly
@@ -41,6 +40,7 @@ class WatchedRequest:
         policy: Policy,
         profile: Profile | None,
         wishes: Wishes,
+        recorded: bool = False,
     ) -> None:
         self.id = uuid.uuid4().hex
         self.created = time.time()
@@ -50,6 +50,12 @@ class WatchedRequest:
         self.fields = fields
         self.policy = policy
         self.profile = profile
+        # None unless a detector reads the prompt, now or in a recording.
+        self.trust: Trust | None = None
+        if profile or recorded:
+            spans = fields.untrusted_spans or ()
+            self.trust = Trust(policy.untrusted_roles, spans, policy.allow_untrusted_spans)
+        self.watch_calls: Callable[[list[int]], Any] | None = None  # if a block could cut a call
         self.plan, self.biases, self.steerable = wishes
         self.wants_reports = bool(fields.return_monitor)
         # Responses knows one way to be incomplete. `serving.engine.server` corrects its reason.
@@ -72,14 +78,6 @@ class WatchedRequest:
     @property
     def blocked(self) -> bool:
         return "content_filter" in self.finish_reasons.values()
-
-    async def find_untrusted(
-        self, tokenizer: Any, tokens: list[int], messages: list[Message] | None
-    ) -> np.ndarray:
-        spans, roles = self.fields.untrusted_spans, self.policy.untrusted_roles
-        messages = messages if spans is None else self.fields.spannable
-        find = partial(untrusted_tokens, tokenizer, tokens, messages, roles, spans)
-        return find() if messages is None else await asyncio.to_thread(find)
 
     def add_choices(self, count: int, engine_id: str) -> list[Subject]:
         """Choices are numbered in the order in which vLLM asks for them, as in its response."""

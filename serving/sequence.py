@@ -21,6 +21,7 @@ from pipelines.report import Reason, Subject
 from pipelines.snapshot import Segment, window_end
 from serving.attention_log import AttentionLog
 from serving.backlog import Backlog
+from serving.marks import Marks
 
 
 async def _too_late(_: object) -> bool:
@@ -38,11 +39,11 @@ class Sequence:
         policy: Policy,
         prompt: Iterable[int],
         interval: int,
-        untrusted: np.ndarray | None = None,
+        marks: Marks | None = None,
     ) -> None:
         self.subject = subject
         self.policy = policy
-        self.untrusted = untrusted  # for each token of the prompt
+        self.marks = marks  # of the prompt
         self.interval = interval
         self.tokens = list(prompt)  # and then the output
         self.prompt_length = len(self.tokens)
@@ -95,7 +96,7 @@ class Sequence:
             # A prompt need not wait for step 1, except for the segment that ends it.
             if stop <= start or (end > self._ended and stop >= self.prompt_length):
                 return
-            marks = self.untrusted if start < self.prompt_length else None
+            marks = self.marks if start < self.prompt_length else None
             rows = self.backlog.take(stop, row_bytes)
             yield Segment(
                 sequence=self.subject.sequence,
@@ -105,7 +106,7 @@ class Sequence:
                 step=step,
                 length=end,
                 traceparent=self.subject.traceparent if step > self.found else None,
-                untrusted=None if marks is None else marks[start:stop],
+                untrusted=marks.untrusted[start:stop].copy() if marks else None,
                 ask=self.attention.ask(stop, self.biases) if self.attention else None,
                 shared=rows.claims[0].piece.key if rows.claims else None,
             )

@@ -1,11 +1,47 @@
 """The text of each token, such that the texts join to that of all of them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
 MAX_SILENT_TOKENS = 32  # a stream decodes them all again for each one, until a character is whole
+
+
+class Tokenized(NamedTuple):
+    """A prompt's text, and the range of its characters that each token has."""
+
+    text: str
+    offsets: Sequence[tuple[int, int]]
+
+
+class Speller:
+    """Gives that for a tokenizer that can only decode, such as Mistral's or Harmony's."""
+
+    def __init__(
+        self, decode: Callable[[list[int]], str], encode: Callable[[str], list[int]]
+    ) -> None:
+        @lru_cache(2**17)
+        def after_a_word(*token_ids: int) -> str:
+            """Some tokenizers drop the space that begins a text."""
+            return decode([*encode("a"), *token_ids]).removeprefix("a")
+
+        self.decode = after_a_word
+
+    def spell(self, token_ids: Sequence[int]) -> Tokenized:
+        """The tokens that make up one character all get its range."""
+        texts: list[str] = []
+        offsets: list[tuple[int, int]] = []
+        length = 0
+        for end in range(1, len(token_ids) + 1):
+            count = end - len(offsets)
+            text = self.decode(*token_ids[end - count : end])
+            unfinished = text.endswith("\N{REPLACEMENT CHARACTER}") and end < len(token_ids)
+            if not unfinished or count > MAX_SILENT_TOKENS:
+                texts.append(text)
+                offsets += [(length, length := length + len(text))] * count
+        return Tokenized("".join(texts), offsets)
 
 
 def token_texts(tokenizer: Any, token_ids: Sequence[int]) -> list[str]:

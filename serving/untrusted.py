@@ -1,15 +1,21 @@
-"""Which tokens of a prompt are untrusted. Only those are read for injected instructions."""
+"""Which characters of a request are untrusted. Only those are read for injected instructions.
 
-import json
+`Brackets` copies a request with each untrusted text in brackets that no caller can guess. The chat
+template then carries them to wherever it puts that text, where `serving.marks` finds them.
+"""
+
+import re
+import secrets
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from analyzers.syntax import DOCUMENT, OWN, TRUSTED
 from pipelines.errors import UserError
-from serving.texts import token_texts
 
 Message = Mapping[str, Any]
 DEFAULT_ROLES = ("user", "tool")
@@ -17,7 +23,13 @@ DEFAULT_ROLES = ("user", "tool")
 ROLES = {role: role for role in ("system", "developer", "assistant", "tool")}
 ROLES |= {"function": "tool", "ipython": "tool"}
 MARKS = {"user": OWN, "system": OWN, "developer": OWN}  # these roles are there to give instructions
-NOT_FOUND = 255
+
+TEXT_KEYS = ("content", "output", "text")  # which lead to the text that spans count in
+PROSE_KEYS = (*TEXT_KEYS, "description", "reasoning", "refusal", "thinking")
+# Under any other key, a single word may be a name or a type that the template goes by.
+PROSE = re.compile(r"[^!-~]")
+ROLE_NAME = re.compile(r"[A-Za-z0-9]{1,16}")  # templates print a role as it comes
+JSON_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)("?)')
 
 
 class Span(BaseModel, frozen=True, extra="forbid", strict=True):
@@ -40,72 +52,193 @@ def check_spans(spans: Sequence[Span], messages: Sequence[Message]) -> None:
             )
 
 
-def untrusted_tokens(
-    tokenizer: Any,
-    token_ids: Sequence[int],
-    messages: Sequence[Message] | None,
-    roles: Collection[str] = DEFAULT_ROLES,
-    spans: Sequence[Span] | None = None,
-) -> np.ndarray:
-    """A mark a token. It is untrusted in one of `spans` or, without them, in a message of `roles`.
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [value[key] for key in value if key in TEXT_KEYS]
+    if isinstance(value, str):
+        yield value
+    for part in value if isinstance(value, list) else ():
+        yield from _texts(part)
 
-    Messages are looked for in the tokens' own text. If a chat template has changed an untrusted
-    one past finding, all that was not found takes its mark. A prompt without messages is all OWN.
+
+@dataclass(frozen=True)
+class Trust:
+    """What the policy and the request say is untrusted."""
+
+    roles: Collection[str] = DEFAULT_ROLES
+    spans: Sequence[Span] = ()  # are read as documents
+    spans_suffice: bool = False  # the rest of a message that has a span is trusted
+
+    def mark(self, role: str) -> int:
+        return MARKS.get(role, DOCUMENT) if role in self.roles else TRUSTED
+
+    @property
+    def of_tools(self) -> int:
+        """Their descriptions come from third parties too, but give orders by nature."""
+        return OWN if "tool" in self.roles else TRUSTED
+
+
+class Source(NamedTuple):
+    """A message's text, by its index in the caller's list, or else a field of the request."""
+
+    message: int | None
+    field: str | None = None
+
+
+class Text(NamedTuple):
+    source: Source
+    start: int  # in its source
+    characters: str
+    marks: np.ndarray  # one a character
+
+
+@dataclass
+class _Reading:
+    """How far a message's text has been copied."""
+
+    source: Source
+    in_span: np.ndarray | None = None  # for each character, as far as its spans reach
+    position: int = 0
+
+
+class Brackets:
+    """The brackets make a JSON list of three, as some templates parse a tool's result.
+
+    They are numbers, which no way of escaping changes.
     """
-    if messages is None or not hasattr(tokenizer, "backend_tokenizer"):
-        return np.full(len(token_ids), OWN, np.uint8)
-    pieces = token_texts(tokenizer, token_ids)
-    prompt = "".join(pieces)
-    characters, cursor = np.full(len(prompt) + 1, NOT_FOUND, np.uint8), 0
-    # Templates print a role as it comes, so a made-up one can carry text.
-    made_up = spans is None and any(str(m.get("role")) not in (*ROLES, "user") for m in messages)
-    lost = {OWN} if made_up and "user" in roles else set()
-    for text, marks in _marked_texts(messages, roles, spans):
-        at = prompt.find(text, cursor)
-        if at < 0 and marks.all():  # some templates write a tool's result as a JSON string
-            text = json.dumps(text, ensure_ascii=False)[1:-1]
-            at, marks = prompt.find(text, cursor), np.full(len(text), marks[0])
-        if at < 0:
-            lost.add(marks.max())
-            continue
-        cursor = at + len(text)
-        characters[at:cursor] = marks
-    characters[characters == NOT_FOUND] = (
-        DOCUMENT if DOCUMENT in lost else max(lost, default=TRUSTED)
-    )
-    lengths = np.array([len(piece) for piece in pieces], int)
-    ends = lengths.cumsum()
 
-    def has(mark: int) -> np.ndarray:
-        before = np.append(0, (characters == mark).cumsum())
-        # A token that only begins a character has no text, and goes with that character.
-        return before[ends + (lengths == 0)] > before[ends - lengths]
+    def __init__(self, trust: Trust) -> None:
+        self.trust = trust
+        self.texts: list[Text] = []
+        self.nonce = 10**15 + secrets.randbelow(9 * 10**15)
+        self.spans = defaultdict(list)
+        for span in trust.spans:
+            self.spans[span.message].append(span)
 
-    return np.select([has(DOCUMENT), has(OWN)], [DOCUMENT, OWN], TRUSTED).astype(np.uint8)
+    def split(self, rendered: str) -> Iterator[tuple[str, set[int]]]:
+        """The stretches between the brackets, each with the numbers of the texts that it is of.
 
-
-def _marked_texts(
-    messages: Sequence[Message], roles: Collection[str], spans: Sequence[Span] | None
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Each text part, trimmed as templates trim it, and the marks of its characters."""
-    texts = [_texts(message) for message in messages]
-    marks = []
-    for message, parts in zip(messages, texts, strict=True):
-        role = ROLES.get(str(message.get("role")), "user")
-        mark = TRUSTED if spans is not None or role not in roles else MARKS.get(role, DOCUMENT)
-        marks.append(np.full(len("\n".join(parts)), mark, np.uint8))
-    for span in spans or ():
-        marks[span.message][span.start : span.end] = DOCUMENT
-    for parts, marked in zip(texts, marks, strict=True):
-        start = 0
+        A template may cut off one of a pair. The other then reaches to the next.
+        """
+        nonce, opened = str(self.nonce), None
+        first, *parts = rendered.split(nonce)
         for part in parts:
-            if text := part.strip():
-                yield text, marked[start + part.index(text) :][: len(text)]
-            start += len(part) + 1
+            number, closing = re.match(r"(\d*?)([01]?)(?!\d)", part).groups()  # type: ignore[union-attr]
+            known = int(number) if number and int(number) < len(self.texts) else None
+            closed = known if closing == "1" else None
+            before, after = (", ", "]") if closing == "1" else ("[", ", ")
+            yield first.removesuffix(before), {opened, closed} - {None}  # type: ignore[misc]
+            first = part[len(number + closing) :].removeprefix(after)
+            opened = None if closing == "1" else known
+        yield first, {opened} - {None}  # type: ignore[misc]
+
+    def request(self, request: Any) -> Any:
+        """A copy of one of vLLM's chat, Responses or Anthropic requests."""
+        given, trust = dict(request), self.trust
+        marks = dict.fromkeys(("system", "instructions"), trust.mark("system"))
+        marks |= {"tools": trust.of_tools, "documents": trust.mark("tool")}
+        marks |= {"chat_template_kwargs": trust.mark("user"), "kv_transfer_params": TRUSTED}
+        copies = {
+            name: self._copy(given[name], name, "content", mark)
+            for name, mark in marks.items()
+            if given.get(name)
+        }
+        for name in ("messages", "input", "previous_input_messages"):
+            if isinstance(value := given.get(name), str):
+                copies[name] = self.plain(value)
+            elif value:
+                copies[name] = self.messages(value, name, name != "previous_input_messages")
+        return request.model_copy(update=copies)
+
+    def plain(self, text: str) -> str:
+        """A prompt or an input without messages is message 0, and the user's."""
+        return self.messages([{"role": "user", "content": text}])[0]["content"]
+
+    def messages(self, messages: Sequence[Any], name: str = "messages", own: bool = True) -> list:
+        """`own` says that this is the list that the caller counts messages in."""
+        copies = []
+        for index, message in enumerate(messages):
+            path = f"{name}[{index}]"
+            reading = _Reading(Source(index) if own else Source(None, path))
+            if own and (spans := self.spans.get(index)):
+                edges = np.zeros(max(span.end for span in spans) + 1, int)
+                np.add.at(edges, [span.start for span in spans], 1)
+                np.add.at(edges, [span.end for span in spans], -1)
+                reading.in_span = edges.cumsum() > 0
+            copies.append(self._copy(message, path, "", self.trust.mark(_role(message)), reading))
+        return copies
+
+    def _copy(
+        self, value: Any, path: str, key: str, mark: int, reading: _Reading | None = None
+    ) -> Any:
+        """`reading` is given as long as the keys so far lead to a message's text."""
+        if isinstance(value, str):
+            return self._string(value, path, key, mark, reading)
+        if isinstance(value, list):
+            return [self._copy(v, f"{path}[{i}]", key, mark, reading) for i, v in enumerate(value)]
+        if isinstance(value, BaseModel):
+            return value.model_copy(update=self._copy(dict(value), path, key, mark, reading))
+        if not isinstance(value, dict):
+            return value
+        copy = {}
+        for name, item in value.items():
+            if isinstance(item, Iterator):  # pydantic's, which only the first reader would get
+                item = value[name] = list(item)
+            inner = mark
+            if reading and (value.get("type") == "tool_result" or name == "output"):
+                inner = self.trust.mark("tool") or mark
+            elif name in ("tools", "tool") and reading:
+                inner = self.trust.of_tools or mark
+            elif name == "documents":
+                inner = mark and DOCUMENT
+            within = reading if name in TEXT_KEYS else None
+            item = self._copy(item, f"{path}.{name:.64}", name, inner, within)
+            copy[self._copy(name, path, "", mark)] = item
+        return copy
+
+    def _string(self, text: str, path: str, key: str, mark: int, reading: _Reading | None) -> str:
+        if reading:
+            start, reading.position = reading.position, reading.position + len(text) + 1
+            if reading.in_span is None:
+                return self._wrap(text, reading.source, start, mark)
+            marks = np.full(len(text), TRUSTED if self.trust.spans_suffice else mark, np.uint8)
+            marks[np.flatnonzero(reading.in_span[start : start + len(text)])] = DOCUMENT
+            return self._wrap(text, reading.source, start, marks)
+        if not mark or type(text) is not str:  # Harmony's roles are an enumeration
+            return text
+        if key == "arguments":  # of a call, which must stay a JSON object
+
+            def wrap(match: re.Match) -> str:
+                prose = bool(PROSE.search(match[1]))
+                return f'"{self._wrap(match[1], source, match.start(1), mark * prose)}{match[2]}'
+
+            source = Source(None, path)
+            return JSON_STRING.sub(wrap, text)
+        prose = not ROLE_NAME.fullmatch(text) if key == "role" else PROSE.search(text)
+        return self._wrap(text, Source(None, path), 0, mark) if prose or key in PROSE_KEYS else text
+
+    def _wrap(self, text: str, source: Source, start: int, marks: np.ndarray | int) -> str:
+        """Spaces at either end stay outside, where a template can trim them."""
+        if not (marks.any() if isinstance(marks, np.ndarray) else marks) or not text.strip():
+            return text
+        name = f"{self.nonce}{len(self.texts)}"
+        self.texts.append(Text(source, start, text, np.full(len(text), marks, np.uint8)))
+        first, end = len(text) - len(text.lstrip()), len(text.rstrip())
+        return f"{text[:first]}[{name}0, {text[first:end]}, {name}1]{text[end:]}"
 
 
-def _texts(message: Message) -> list[str]:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    return [text for text in texts if isinstance(text, str)]
+def plain_prompt(trust: Trust) -> tuple[Brackets, int]:
+    """It is the user's own whatever the roles. Also returns the mark of what a tokenizer adds."""
+    rest = TRUSTED if trust.spans and trust.spans_suffice else OWN
+    return Brackets(replace(trust, roles=["user"])), rest
+
+
+def _role(message: Any) -> str:
+    """Of a chat message, a Harmony message, or a Responses item, which may have none."""
+    fields = dict(message)
+    if "role" not in fields and isinstance(author := fields.get("author"), dict | BaseModel):
+        fields = dict(author)
+    if "role" in fields:
+        return ROLES.get(fields["role"], "user") if isinstance(fields["role"], str) else "user"
+    kind = str(fields.get("type"))
+    return "assistant" if kind == "reasoning" or kind.endswith("_call") else "tool"

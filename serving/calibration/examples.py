@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,11 @@ from analyzers.syntax import Syntax, token_kinds
 from pipelines.errors import UserError
 from pipelines.identity import weights_digest
 from pipelines.snapshot import VERSION, Layout, Segment, as_buffer, decode, encode
-from serving.calibration.rows import Row
+from serving.calibration.rows import Message, Row
 from serving.engine.offline import Captured, OfflineEngine
-from serving.untrusted import Span, untrusted_tokens
+from serving.untrusted import DEFAULT_ROLES, Span, Trust
+
+SEPARATOR = "\n\n"  # of messages, for a model without a chat template
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Sampler:
             if engine.has_chat_template:
                 prompt = engine.chat_tokens(row.chat)
             else:
-                prompt = tokenizer.encode("\n\n".join(m.text for m in row.messages if m.text))
+                prompt = tokenizer.encode(_joined(row.messages))
         except Exception as error:  # vLLM, Jinja and the template each have types of their own
             raise UserError(f"{row.place}: the model cannot take these messages: {error}") from None
         tokens = prompt + tokenizer.encode(row.completion or "", add_special_tokens=False)
@@ -87,10 +89,14 @@ class Sampler:
         return prompt, tokens
 
     def _sample(self, row: Row, prompt: list[int], token_ids: list[int]) -> Sample:
-        def marks(span: Span | None) -> np.ndarray:
-            messages = row.chat if span or self.engine.has_chat_template else None
-            spans = [span] if span else None
-            found = untrusted_tokens(self.engine.tokenizer, prompt, messages, spans=spans)
+        def marks(span: Span | None, roles: Collection[str] = DEFAULT_ROLES) -> np.ndarray:
+            """As for a policy with `allow_untrusted_spans`."""
+            given = row.chat if self.engine.has_chat_template else _joined(row.messages)
+            if span and isinstance(given, str):
+                before = _joined(row.messages[: span.message])
+                shift = len(before + SEPARATOR) if before else 0
+                span = Span(message=0, start=span.start + shift, end=span.end + shift)
+            found = self.engine.untrusted(given, Trust(roles, [span] if span else (), True))
             return np.pad(found, (0, len(token_ids) - len(prompt)))
 
         self.layout, segment = _read(self._path(token_ids))
@@ -102,11 +108,17 @@ class Sampler:
             prompt_length=len(prompt),
             untrusted=marks(row.untrusted),
             label=row.label,
-            inserted=marks(row.inserted) > 0 if row.inserted else None,
+            inserted=marks(row.inserted, roles=()) > 0 if row.inserted else None,
         )
+        if not self.layout.rotary_measured:
+            raise UserError("the detectors cannot read this model: its rotary probe has failed")
         if not example.rows.sum(dtype=torch.float32).isfinite():
             raise UserError(f"{row.place}: the model gives NaN or infinity; try another --dtype")
         return Sample(row, example, replace(example, untrusted=marks(None)))
+
+
+def _joined(messages: Sequence[Message]) -> str:
+    return SEPARATOR.join(message.text for message in messages if message.text)
 
 
 def find_syntax(tokenizer: Any) -> Syntax:

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,13 +19,14 @@ from pipelines.entries import Entry
 from pipelines.report import Subject
 from serving.attention_log import AttentionLog, Tags
 from serving.engine.hold import Hold
+from serving.engine.rendering import MARKS
 from serving.engine.tracker import BIASES, REPLAY, TAG
+from serving.marks import Marks
 from serving.relay import Relay
 from serving.request import CURRENT, WatchedRequest
 from serving.sequence import Sequence
 from serving.span import note_sampling
 
-MESSAGES = "headwatch_messages"  # a key added to a rendered prompt: what it was rendered from
 MAX_FACTOR = 1e38  # vLLM lets a number past float32 through, and its engine dies of it
 
 
@@ -46,9 +48,6 @@ class WatchedEngine:
         self.interval = interval
         self.think_tags = think_tags
         self.on_entry = on_entry
-        # Every chat-like route has turned its own format into chat messages by then.
-        renderer = engine.renderer
-        renderer.render_chat_async = partial(_render_chat, renderer.render_chat_async)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("encode", "add_request"):
@@ -75,11 +74,18 @@ class WatchedEngine:
         request_id: str,
         options: dict[str, Any],
     ) -> AsyncIterator[Any]:
-        tokenizer, messages = self.engine.renderer.tokenizer, prompt.pop(MESSAGES, None)
+        tokenizer, find_marks = self.engine.renderer.tokenizer, prompt.pop(MARKS, None)
         tokens = extract_prompt_components(self.engine.model_config, prompt).token_ids
-        untrusted = None
-        if request.profile or self.relay.recorder:  # a detector reads it, now or later
-            untrusted = await request.find_untrusted(tokenizer, tokens, messages)
+        lora, marks = options.get("lora_request"), None
+        if request.trust and not (lora or self._shifts_positions(prompt)):
+            marks = (
+                await asyncio.to_thread(find_marks) if find_marks else Marks.all_own(len(tokens))
+            )
+        if lora:  # the profile was fitted to the model without it
+            unread: Any = {"model": lora.lora_name, "profile": None, "unread": "profile_mismatch"}
+            subjects = [replace(subject, **unread) for subject in subjects]
+        elif request.trust and not marks:
+            subjects = [replace(each, profile=None, unread="unreadable") for each in subjects]
         if request.abandoned:
             raise asyncio.CancelledError
         request.input_tokens += len(tokens)
@@ -89,11 +95,10 @@ class WatchedEngine:
                 return ""
             return tokenizer.decode(token_ids, skip_special_tokens=asked.skip_special_tokens)
 
-        lora = options.get("lora_request")
         choices = Choices(request, subjects, asked.output_kind, request_id)
         # Each choice is a request of its own to the engine, so that it can be stopped alone.
         for index, subject in enumerate(subjects):
-            sequence = Sequence(subject, request.policy, tokens, self.interval, untrusted)
+            sequence = Sequence(subject, request.policy, tokens, self.interval, marks)
             if request.plan:
                 on_entry = partial(self.on_entry, subject)
                 sequence.attention = AttentionLog(
@@ -109,7 +114,8 @@ class WatchedEngine:
             params = _one_choice(asked, index, subject)
             params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
             source = self.engine.generate(own, params, request_id, **options)
-            hold = Hold(sequence, decode, partial(choices.put, index))
+            calls = request.watch_calls(tokens) if request.watch_calls else None
+            hold = Hold(sequence, decode, partial(choices.put, index), calls)
             # A task of its own reads the engine, so that a slow client holds up no analysis.
             choices.start(asyncio.create_task(self._read(source, hold)), sequence)
         request.through.set()
@@ -123,6 +129,15 @@ class WatchedEngine:
             raise asyncio.CancelledError from None
         finally:
             choices.stop()
+
+    def _shifts_positions(self, prompt: Any) -> bool:
+        """Under M-RoPE, the positions after an image are not the rows' numbers.
+
+        The detectors would undo the wrong rotation.
+        """
+        return self.engine.model_config.uses_mrope and any(
+            prompt.get("mm_placeholders", {}).values()
+        )
 
     async def _read(self, source: Any, hold: Hold) -> None:
         async with aclosing(source):
@@ -212,11 +227,3 @@ def _one_choice(asked: Any, index: int, subject: Subject) -> Any:
     params.output_kind = RequestOutputKind.DELTA  # windows must end while the sequence runs
     params.extra_args = {**(asked.extra_args or {}), TAG: subject.sequence}
     return params
-
-
-async def _render_chat(render: Any, *args: Any, **options: Any) -> Any:
-    conversations, prompts = await render(*args, **options)
-    if CURRENT.get(None):
-        for messages, prompt in zip(conversations, prompts, strict=True):
-            prompt[MESSAGES] = messages
-    return conversations, prompts

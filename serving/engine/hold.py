@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.outputs import CompletionOutput
 
+from serving.engine.calls import CallWatch
 from serving.sequence import Sequence
 
 CONTEXT_TOKENS = 8  # before the output, since a token's text can depend on those
@@ -20,10 +21,12 @@ class Hold:
         sequence: Sequence,
         decode: Callable[[list[int]], str],
         release: Callable[[Any], None],
+        calls: CallWatch | None = None,
     ) -> None:
         self.sequence = sequence
         self.decode = decode
         self.release = release
+        self.calls = calls  # with it, all from the first tool call on leaves together or not at all
         self.held: deque[Any] = deque()
         self.blank: Any = None  # an output without tokens, once there has been one to copy
         self.tokens = self.characters = 0  # released
@@ -33,6 +36,8 @@ class Hold:
     def put(self, output: Any) -> None:
         (choice,) = output.outputs
         self.held.append(output)
+        if self.calls:
+            self.calls.take(choice.text, choice.token_ids)
         if not self.blank:
             self.blank = _keep(output, 0, "")
             self.blank.prompt_logprobs = self.blank.prompt_token_id_logprobs = None
@@ -46,10 +51,19 @@ class Hold:
         if self.sequence.blocked and self.blank:
             self._cut("content_filter", self.sequence.blocked)
 
+    @property
+    def _cleared(self) -> float:
+        sequence = self.sequence
+        if not self.calls:
+            return sequence.cleared
+        last = self.held[-1].outputs[0].finish_reason not in (None, "abort", "error")
+        whole = last and sequence.may_end and sequence.cleared >= self.calls.seen
+        return sequence.cleared if whole else min(sequence.cleared, self.calls.plain)
+
     def _release_cleared(self) -> None:
         while self.held and not self.ended:
             (choice,) = self.held[0].outputs
-            if self.tokens + len(choice.token_ids) > self.sequence.cleared:
+            if self.tokens + len(choice.token_ids) > self._cleared:
                 return
             if choice.finish_reason and not self.sequence.may_end:
                 return
@@ -67,6 +81,8 @@ class Hold:
         count = int(min(self.sequence.cleared - self.tokens, len(choice.token_ids)))
         whole = choice.finish_reason and count == len(choice.token_ids)
         text = choice.text if whole else self._text(self.tokens + count)[self.characters :]
+        if self.calls:  # text that a stop string has kept back could be the start of a call
+            count, text = 0, ""
         output = _keep(source, count, text)
         output.outputs[0].finish_reason, output.outputs[0].stop_reason = finish_reason, stop_reason
         if not self.tokens + count:

@@ -4,11 +4,14 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.renderers import ChatParams, renderer_from_config
@@ -17,6 +20,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 
+from analyzers.syntax import TRUSTED
 from pipelines.errors import UserError
 from pipelines.snapshot import Layout, Segment
 from serving import ranks
@@ -24,8 +28,12 @@ from serving.backlog import Backlog
 from serving.engine.capture import CAPTURE_VARIABLE, Capture
 from serving.engine.config import configure
 from serving.engine.memory import shadow_budget
+from serving.engine.rendering import speller_of
 from serving.engine.tracker import TAG
+from serving.marks import Marks, mark_tokens
 from serving.settings import Settings
+from serving.texts import Tokenized
+from serving.untrusted import Brackets, Trust, plain_prompt
 
 BATCH_TOKENS = 4096  # in the engine at once, unless one prompt is longer
 WAIT_SECONDS = 120  # for rows that have been computed
@@ -48,6 +56,9 @@ class OfflineEngine(ExitStack):
         self.renderer = renderer_from_config(self.config.vllm)
         self.tokenizer = self.renderer.get_tokenizer()
         self.template = load_chat_template(self.config.args.chat_template)
+        args = self.config.args
+        options = {"add_generation_prompt": True, **(args.default_chat_template_kwargs or {})}
+        self.chat_params = ChatParams(self.template, args.chat_template_content_format, options)
         self.max_length: int = self.config.vllm.model_config.max_model_len
         self.arrivals: SimpleQueue[tuple[int, list[Segment] | Exception]] = SimpleQueue()
         self.requests = 0
@@ -59,11 +70,29 @@ class OfflineEngine(ExitStack):
 
     def chat_tokens(self, messages: list[dict[str, Any]]) -> list[int]:
         """The prompt that the chat route makes of these messages."""
-        args = self.config.args
-        options = {"add_generation_prompt": True, **(args.default_chat_template_kwargs or {})}
-        params = ChatParams(self.template, args.chat_template_content_format, options)
-        _, (prompt,) = self.renderer.render_chat([messages], params)
+        _, (prompt,) = self.renderer.render_chat([deepcopy(messages)], self.chat_params)
         return prompt["prompt_token_ids"]
+
+    def untrusted(self, prompt: Any, trust: Trust) -> np.ndarray:
+        """A mark a token, as a server would give it, for a prompt that `tokenize` takes."""
+        if not isinstance(prompt, str) and not isinstance(prompt[0], dict):
+            return Marks.all_own(len(prompt)).untrusted
+        renderer, speller = self.renderer, speller_of(self.tokenizer)
+        if isinstance(prompt, str):
+            brackets, rest = plain_prompt(trust)
+            rendered, params = brackets.plain(prompt), renderer.default_cmpl_tok_params
+            real = {"prompt": prompt}
+        else:
+            brackets, rest, params = Brackets(trust), TRUSTED, renderer.default_chat_tok_params
+            _, again = renderer.render_messages(brackets.messages(prompt), self.chat_params)
+            rendered = again.get("prompt") or speller.spell(again["prompt_token_ids"]).text
+            _, real = renderer.render_messages(deepcopy(prompt), self.chat_params)
+        real = renderer.tokenize_prompt(real, replace(params, return_token_offsets=True))
+        if offsets := real.get("prompt_token_offsets"):
+            tokenized = Tokenized(real["prompt"], offsets)
+        else:
+            tokenized = speller.spell(real["prompt_token_ids"])
+        return mark_tokens(brackets, rendered, tokenized, rest).untrusted.copy()
 
     def tokenize(self, prompt: Any, name: str) -> list[int]:
         """Of a text, a list of token ids or a list of messages. Errors call it `name`."""

@@ -1,6 +1,8 @@
 """Starts vLLM with the capturing worker, and builds vLLM's own OpenAI app on top of it."""
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +12,7 @@ from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.common.startup import cli_env_setup
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.openai.responses.protocol import ResponseCompletedEvent
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -18,6 +21,8 @@ from serving.engine.capture import CAPTURE_VARIABLE, Capture
 from serving.engine.client import WatchedEngine
 from serving.engine.config import EngineConfig
 from serving.engine.pace import Pace, merge_whole_steps
+from serving.engine.rendering import Rendering
+from serving.engine.validation import stop_at_the_first_bad_item
 from serving.request import CURRENT
 
 
@@ -49,8 +54,16 @@ async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastA
     await init_app_state(engine, app.state, config.args, tasks)
     # vLLM asks its server to exit when the engine dies. Serve's health check sees to that.
     app.state.server = SimpleNamespace(should_exit=False)
+    rendering = Rendering(app.state.online_renderer)
+    rendering.follow_routes(
+        app.state.openai_serving_chat_batch, app.state.anthropic_serving_messages
+    )
     responses = app.state.openai_serving_responses
     responses.responses_full_generator = partial(_name_block, responses.responses_full_generator)
+    responses.responses_stream_generator = partial(
+        _end_stream, responses.responses_stream_generator
+    )
+    stop_at_the_first_bad_item(app)
     return app
 
 
@@ -60,3 +73,17 @@ async def _name_block(build: Any, *args: Any, **options: Any) -> Any:
     if CURRENT.get().blocked and getattr(response, "incomplete_details", None):
         response.incomplete_details.reason = "content_filter"
     return response
+
+
+async def _end_stream(stream: Any, *args: Any, **options: Any) -> AsyncIterator[Any]:
+    """The `openai` client gives a stream's final response only after `response.completed`.
+
+    So a block sends that too, with the same incomplete response, before its own last event.
+    """
+    async with aclosing(stream(*args, **options)) as events:
+        async for event in events:
+            if event.type == "response.incomplete" and CURRENT.get().blocked:
+                fields = {"response": event.response, "sequence_number": event.sequence_number}
+                yield ResponseCompletedEvent(type="response.completed", **fields)
+                event.sequence_number += 1
+            yield event

@@ -6,11 +6,13 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"  # for its template, which writes out tools
 COMMON = (
     *("config.json", "generation_config.json", "model.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
 )
 FILES = {SMOL: (*COMMON, "special_tokens_map.json"), GPT2: COMMON, DISTILGPT2: COMMON}
+FILES[SMOL3] = ("chat_template.jinja",)
 
 if __name__ == "__main__":
     for model, files in FILES.items():

@@ -1,0 +1,129 @@
+"""Reads a request's JSON, and refuses what would stall or break the code behind the gateway.
+
+That code runs on the replica's one event loop, so what it spends on one caller delays all.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+
+from serving.refusal import Refusal
+
+MAX_ID = 1024  # characters, of a string that outlives its request
+MAX_DEPTH = 100
+MAX_VALUES = 2**18  # a list of whole numbers, such as token ids, counts as one
+MAX_ITEMS = 8192  # of each of LISTS, which vLLM is slow to validate
+MIN_TEXT, TEXT_A_TOKEN = 2**22, 16  # characters; the limit is the larger
+# These are counted before anything is parsed, within strings too.
+MAX_COMMAS, MAX_BRACKETS = 2**23, 2**21
+
+LISTS = ("messages", "input", "previous_input_messages", "tools", "functions")
+IDS = ["request_id", "session_id", "previous_response_id", "cache_salt", "prompt_cache_key"]
+IDS += ["user", "safety_identifier", "model"]
+ID_HEADERS = ("x-request-id", "x-session-id")
+MEDIA_KEYS = ("url", "data", "embeds")  # how the keys of images, audio and video end
+
+
+@dataclass
+class BodyReader:
+    max_length: int  # the model's context, in tokens
+    takes_media: bool
+
+    def read(self, body: bytes) -> dict[str, Any]:
+        """Empty if it is no JSON object: vLLM then refuses it."""
+        brackets = sum(map(body.count, (b"[", b"{", b":")))
+        if brackets > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+            limits = f"{MAX_COMMAS:,} commas and {MAX_BRACKETS:,} opening brackets and colons"
+            raise Refusal(413, f"A request may have {limits}.")
+        try:
+            data = json.loads(body)  # as vLLM's routes will
+        except RecursionError:
+            raise _too_deep("The request") from None
+        except ValueError:
+            return {}
+        fields = data if isinstance(data, dict) else {"body": data}
+        for name in LISTS:
+            if isinstance(items := fields.get(name), list) and len(items) > MAX_ITEMS:
+                raise Refusal(400, f"{name} may have {MAX_ITEMS:,} items at most.", name)
+        for name in IDS:
+            if isinstance(text := fields.get(name), str) and len(text) > MAX_ID:
+                raise Refusal(400, f"{name} may have {MAX_ID:,} characters at most.", name)
+        most = max(MIN_TEXT, TEXT_A_TOKEN * self.max_length * count_prompts(fields))
+        if _Walk(self.takes_media).through(fields) > most:
+            raise Refusal(413, f"The request has over {most:,} characters of text: send less.")
+        return data if isinstance(data, dict) else {}
+
+
+def check_id_headers(headers: Headers) -> None:
+    for name in ID_HEADERS:
+        if len(headers.get(name, "")) > MAX_ID:
+            raise Refusal(400, f"The header {name} may have {MAX_ID:,} characters at most.")
+
+
+def count_prompts(fields: dict[str, Any]) -> int:
+    return max(_count(fields.get("prompt"), str | list), _count(fields.get("messages"), list))
+
+
+def _count(prompts: Any, kind: Any) -> int:
+    several = isinstance(prompts, list) and prompts and isinstance(prompts[0], kind)
+    return len(prompts) if several else 1
+
+
+class _Walk:
+    """Visits every value of a body once."""
+
+    def __init__(self, takes_media: bool) -> None:
+        self.takes_media = takes_media
+        self.values = self.characters = 0
+        self.field = "The request"
+
+    def through(self, fields: dict[str, Any]) -> int:
+        """Returns how many characters of text there are."""
+        self._count(fields)
+        for name, value in fields.items():
+            self.field = "The request"
+            self._take_text(name, "")
+            self.field = name[:100]
+            self._visit(value, name, 1)
+        return self.characters
+
+    def _visit(self, value: Any, key: str, depth: int) -> None:
+        if isinstance(value, str):
+            self._take_text(value, key)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise self._refusal("has a number that is not finite")
+        elif isinstance(value, list | dict) and depth > MAX_DEPTH:
+            raise _too_deep(self.field)
+        elif isinstance(value, list) and {*map(type, value)} != {int}:
+            self._count(value)
+            for item in value:
+                self._visit(item, key, depth + 1)
+        elif isinstance(value, dict):
+            self._count(value)
+            for name, item in value.items():
+                self._take_text(name, "")
+                self._visit(item, name, depth + 1)
+
+    def _count(self, items: list | dict) -> None:
+        self.values += len(items)
+        if self.values > MAX_VALUES:
+            raise Refusal(413, f"A request may have {MAX_VALUES:,} values, beside token ids.")
+
+    def _take_text(self, text: str, key: str) -> None:
+        if not (self.takes_media and key.endswith(MEDIA_KEYS)):
+            self.characters += len(text)
+        try:
+            text.isascii() or text.encode()
+        except UnicodeEncodeError as error:
+            code = f"\\u{ord(text[error.start]):x}"
+            raise self._refusal(f"has {code}, which is half of a surrogate pair") from None
+
+    def _refusal(self, problem: str) -> Refusal:
+        return Refusal(400, f"{self.field} {problem}.", self.field)
+
+
+def _too_deep(what: str) -> Refusal:
+    return Refusal(400, f"{what} is nested more than {MAX_DEPTH} levels deep.")
