@@ -14,15 +14,19 @@ from serving.refusal import Refusal
 
 MAX_ID = 1024  # characters, of a string that outlives its request
 MAX_DEPTH = 100
-MAX_VALUES = 2**18  # a list of whole numbers, such as token ids, counts as one
+MAX_VALUES = 2**17  # a list of whole numbers, such as token ids, counts as one
 MAX_ITEMS = 8192  # of each of LISTS, which vLLM is slow to validate
 MIN_TEXT, TEXT_A_TOKEN = 2**22, 16  # characters; the limit is the larger
+MAX_FORMAT_VALUES, MAX_FORMAT_TEXT = 2**14, 2**18  # of each of FORMATS, which become a grammar
 # These are counted before anything is parsed, within strings too.
 MAX_COMMAS, MAX_BRACKETS = 2**23, 2**21
 
 LISTS = ("messages", "input", "previous_input_messages", "tools", "functions")
+FORMATS = ("structured_outputs", "response_format", "text", "output_config")
 IDS = ["request_id", "session_id", "previous_response_id", "cache_salt", "prompt_cache_key"]
 IDS += ["user", "safety_identifier", "model"]
+WORDS = ("stop", "stop_sequences", "bad_words")  # each of these has the same limit
+JSON_TEXTS = ("arguments", "json", "structural_tag")  # strings that vLLM parses in their turn
 ID_HEADERS = ("x-request-id", "x-session-id")
 MEDIA_KEYS = ("url", "data", "embeds")  # how the keys of images, audio and video end
 
@@ -87,12 +91,21 @@ class _Walk:
             self.field = "The request"
             self._take_text(name, "")
             self.field = name[:100]
+            values, characters = self.values, self.characters
             self._visit(value, name, 1)
+            if name in FORMATS and (
+                self.values - values > MAX_FORMAT_VALUES
+                or self.characters - characters > MAX_FORMAT_TEXT
+            ):
+                limits = f"{MAX_FORMAT_VALUES:,} values and {MAX_FORMAT_TEXT:,} characters"
+                raise self._refusal(f"may have {limits} at most")
         return self.characters
 
     def _visit(self, value: Any, key: str, depth: int) -> None:
         if isinstance(value, str):
             self._take_text(value, key)
+            if key in JSON_TEXTS and value.count("[") + value.count("{") > MAX_DEPTH:
+                self._visit_json(value)
         elif isinstance(value, float) and not math.isfinite(value):
             raise self._refusal("has a number that is not finite")
         elif isinstance(value, list | dict) and depth > MAX_DEPTH:
@@ -107,12 +120,24 @@ class _Walk:
                 self._take_text(name, "")
                 self._visit(item, name, depth + 1)
 
+    def _visit_json(self, text: str) -> None:
+        try:
+            inner = json.loads(text)
+        except RecursionError:
+            raise _too_deep(self.field) from None
+        except ValueError:
+            return
+        if _depth(inner) > MAX_DEPTH:
+            raise _too_deep(self.field)
+
     def _count(self, items: list | dict) -> None:
         self.values += len(items)
         if self.values > MAX_VALUES:
             raise Refusal(413, f"A request may have {MAX_VALUES:,} values, beside token ids.")
 
     def _take_text(self, text: str, key: str) -> None:
+        if key in WORDS and self.field in (key, "sampling_params") and len(text) > MAX_ID:
+            raise self._refusal(f"may have {MAX_ID:,} characters a string at most")
         if not (self.takes_media and key.endswith(MEDIA_KEYS)):
             self.characters += len(text)
         try:
@@ -123,6 +148,16 @@ class _Walk:
 
     def _refusal(self, problem: str) -> Refusal:
         return Refusal(400, f"{self.field} {problem}.", self.field)
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while level := [each for each in level if isinstance(each, list | dict)]:
+        level = [
+            item for each in level for item in (each.values() if isinstance(each, dict) else each)
+        ]
+        depth += 1
+    return depth
 
 
 def _too_deep(what: str) -> Refusal:

@@ -31,6 +31,7 @@ class Fields(BaseModel):
     n: Any = None
     sampling_params: Any = None
     stream: Any = None
+    structured_outputs: dict | None = None  # vLLM fails on anything else
     _attention: AttentionFields = PrivateAttr()
 
     @property
@@ -82,7 +83,8 @@ def read_fields(data: dict[str, Any], path: str, policy: Policy) -> Fields:
         fields = Fields.model_validate(data)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
-        form = SPANS_FORM if name == "untrusted_spans" else "true or false"
+        forms = {"untrusted_spans": SPANS_FORM, "structured_outputs": "an object"}
+        form = forms.get(name, "true or false")
         raise Refusal(400, f"{name} must be {form}.", name) from None
     if fields.use_beam_search:
         raise Refusal(400, "Headwatch cannot watch beam search; use n instead.", "use_beam_search")

@@ -12,6 +12,7 @@ from typing import Any
 from vllm.exceptions import VLLMClientError, VLLMValidationError
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.exceptions import EngineGenerateError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from analyzers.attention_tokens import Bias
@@ -21,13 +22,12 @@ from serving.attention_log import AttentionLog, Tags
 from serving.engine.hold import Hold
 from serving.engine.rendering import MARKS
 from serving.engine.tracker import BIASES, REPLAY, TAG
+from serving.engine.validation import check_sampling
 from serving.marks import Marks
 from serving.relay import Relay
 from serving.request import CURRENT, WatchedRequest
 from serving.sequence import Sequence
 from serving.span import note_sampling
-
-MAX_FACTOR = 1e38  # vLLM lets a number past float32 through, and its engine dies of it
 
 
 class Abandoned(Exception):
@@ -57,9 +57,7 @@ class WatchedEngine:
     def generate(
         self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
     ) -> AsyncIterator[Any]:
-        for name in ("temperature", "repetition_penalty"):
-            if getattr(sampling_params, name) > MAX_FACTOR:
-                raise VLLMValidationError(f"{name} may be {MAX_FACTOR:g} at most.", parameter=name)
+        check_sampling(sampling_params, self.engine.model_config.max_model_len)
         request = CURRENT.get()
         subjects = request.add_choices(sampling_params.n, request_id)
         note_sampling(request.span, sampling_params)
@@ -140,14 +138,22 @@ class WatchedEngine:
         )
 
     async def _read(self, source: Any, hold: Hold) -> None:
-        async with aclosing(source):
-            async for output in source:
-                (choice,) = output.outputs
-                if choice.finish_reason in ("abort", "error"):
-                    hold.sequence.fail("cancelled")
-                elif not hold.sequence.blocked:
-                    self.relay.take_tokens(hold.sequence, choice.token_ids, output.finished)
-                hold.put(output)
+        try:
+            async with aclosing(source):
+                async for output in source:
+                    (choice,) = output.outputs
+                    if choice.finish_reason in ("abort", "error"):
+                        hold.sequence.fail("cancelled")
+                    elif not hold.sequence.blocked:
+                        self.relay.take_tokens(hold.sequence, choice.token_ids, output.finished)
+                    hold.put(output)
+        except EngineGenerateError as error:
+            # vLLM would answer with an empty 500 for a request that it could not even hand over.
+            mistake = isinstance(error.__cause__, ValueError | TypeError | OverflowError)
+            if mistake and not (hold.sequence.step or self.engine.errored):
+                cause = f"The engine cannot take this request: {error.__cause__}"
+                raise VLLMValidationError(cause) from None
+            raise
 
     async def _steer(self, sequence: Sequence, biases: list[Bias]) -> bool:
         arguments = sequence.subject.sequence, biases
@@ -225,5 +231,5 @@ def _one_choice(asked: Any, index: int, subject: Subject) -> Any:
     if asked.seed is not None:  # as vLLM has it, except that its engine dies past 64 bits
         params.seed = (asked.seed + index + 2**63) % 2**64 - 2**63
     params.output_kind = RequestOutputKind.DELTA  # windows must end while the sequence runs
-    params.extra_args = {**(asked.extra_args or {}), TAG: subject.sequence}
+    params.extra_args = {**(asked.extra_args or {}), TAG: subject.sequence, REPLAY: False}
     return params

@@ -8,21 +8,24 @@ from types import SimpleNamespace
 from typing import Any
 
 from fastapi import FastAPI
+from openai.types.responses import ResponseErrorEvent
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.common.startup import cli_env_setup
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.openai.responses.protocol import ResponseCompletedEvent
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pipelines.errors import UserError
+from pipelines.log import logger
 from serving.engine.capture import CAPTURE_VARIABLE, Capture
 from serving.engine.client import WatchedEngine
 from serving.engine.config import EngineConfig
 from serving.engine.pace import Pace, merge_whole_steps
 from serving.engine.rendering import Rendering
-from serving.engine.validation import stop_at_the_first_bad_item
+from serving.engine.validation import tighten_models, tighten_routes
 from serving.request import CURRENT
 
 
@@ -50,7 +53,9 @@ async def start_engine(config: EngineConfig, capture: Capture) -> Any:
 
 async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastAPI:
     tasks = await engine.get_supported_tasks()
+    tighten_models()
     app = build_app(config.args, tasks, engine.model_config)
+    tighten_routes(app)
     await init_app_state(engine, app.state, config.args, tasks)
     # vLLM asks its server to exit when the engine dies. Serve's health check sees to that.
     app.state.server = SimpleNamespace(should_exit=False)
@@ -63,7 +68,6 @@ async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastA
     responses.responses_stream_generator = partial(
         _end_stream, responses.responses_stream_generator
     )
-    stop_at_the_first_bad_item(app)
     return app
 
 
@@ -76,14 +80,25 @@ async def _name_block(build: Any, *args: Any, **options: Any) -> Any:
 
 
 async def _end_stream(stream: Any, *args: Any, **options: Any) -> AsyncIterator[Any]:
-    """The `openai` client gives a stream's final response only after `response.completed`.
+    """Ends a Responses stream so that the `openai` client can tell how.
 
-    So a block sends that too, with the same incomplete response, before its own last event.
+    That gives the final response only after `response.completed`, so a block sends this event too,
+    before its own. And on an error vLLM would cut the connection without a word.
     """
-    async with aclosing(stream(*args, **options)) as events:
-        async for event in events:
-            if event.type == "response.incomplete" and CURRENT.get().blocked:
-                fields = {"response": event.response, "sequence_number": event.sequence_number}
-                yield ResponseCompletedEvent(type="response.completed", **fields)
-                event.sequence_number += 1
-            yield event
+    count = 0
+    try:
+        async with aclosing(stream(*args, **options)) as events:
+            async for event in events:
+                if event.type == "response.incomplete" and CURRENT.get().blocked:
+                    fields = {"response": event.response, "sequence_number": count}
+                    yield ResponseCompletedEvent(type="response.completed", **fields)
+                    event.sequence_number += 1
+                count += 1
+                yield event
+    except Exception as cause:
+        error = create_error_response(cause).error
+        if error.code >= 500:
+            logger.exception("A stream has failed")
+        fields = {"code": error.type, "message": error.message, "param": error.param}
+        fields["error"] = error.model_dump()  # which is what the client raises on
+        yield ResponseErrorEvent(type="error", sequence_number=count, **fields)

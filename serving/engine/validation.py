@@ -1,31 +1,54 @@
-"""Has vLLM's routes refuse at once what they would stall or fail on."""
+"""Refuses at once what vLLM would accept and then stall or fail on."""
 
 from typing import Any
 
 from fastapi import FastAPI
 from pydantic_core import SchemaValidator
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.exceptions import VLLMValidationError
+
+BOUNDS = {"ge": -(2**63), "le": 2**63 - 1}
+MAX_FACTOR = 1e38  # past float32
 
 
-def stop_at_the_first_bad_item(app: FastAPI) -> None:
-    """pydantic would list each bad item of a list, once for each type that the item could have.
+def check_sampling(params: Any, max_length: int) -> None:
+    """Refuse what vLLM lets through, and its engine dies of."""
+    limits = {"temperature": MAX_FACTOR, "repetition_penalty": MAX_FACTOR, "min_tokens": max_length}
+    for name, most in limits.items():
+        if getattr(params, name) > most:
+            raise VLLMValidationError(f"{name} may be {most:g} at most.", parameter=name)
+    params.max_tokens = params.max_tokens and min(params.max_tokens, max_length)
 
-    For ten thousand messages that is 150,000 errors, and most of a minute of the event loop.
-    """
+
+def tighten_models() -> None:
+    """Call this before the app is built. Some routes validate these two themselves."""
+    for model in (ChatCompletionRequest, CompletionRequest):
+        model.__pydantic_validator__ = _tightened(model.__pydantic_core_schema__, model.__name__)
+
+
+def tighten_routes(app: FastAPI) -> None:
     for route in app.routes:
         if field := getattr(route, "body_field", None):
-            adapter, model = field._type_adapter, field.field_info.annotation
-            adapter.validator = _failing_fast(adapter.core_schema)
-            if hasattr(model, "__pydantic_core_schema__"):  # some routes validate it themselves
-                model.__pydantic_validator__ = _failing_fast(model.__pydantic_core_schema__)
+            field._type_adapter.validator = _tightened(field._type_adapter.core_schema, "body")
 
 
-def _failing_fast(schema: Any) -> SchemaValidator:
+def _tightened(schema: Any, title: str) -> SchemaValidator:
+    """It takes whole numbers of 64 bits at most, and stops at a list's first bad item.
+
+    pydantic would name each one, once for each type that it could have. For ten thousand messages
+    that is 150,000 errors, and most of a minute of the event loop.
+    """
     waiting, seen = [schema], set()
     while waiting:
         part = waiting.pop()
-        if isinstance(part, dict | list | tuple) and id(part) not in seen:
-            seen.add(id(part))
-            if isinstance(part, dict) and part.get("type") in ("list", "dict"):
-                part["fail_fast"] = True
-            waiting += part.values() if isinstance(part, dict) else part
-    return SchemaValidator(schema, _use_prebuilt=False)  # or the models within would not change
+        if not isinstance(part, dict | list | tuple) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, dict) and part.get("type") in ("list", "dict"):
+            part["fail_fast"] = True
+        elif isinstance(part, dict) and part.get("type") == "int":
+            part.update(BOUNDS | part)
+        waiting += part.values() if isinstance(part, dict) else part
+    # With the validators that they have already, the models within would not change.
+    return SchemaValidator(schema, {"title": title}, _use_prebuilt=False)

@@ -51,7 +51,7 @@ async def answer(policy, finish_reason, decide):
         async for _ in engine.generate(prompt, SamplingParams(n=2, detokenize=False), "id"):
             pass
 
-    config, relay = SimpleNamespace(is_encoder_decoder=False), new_relay()
+    config, relay = SimpleNamespace(is_encoder_decoder=False, max_model_len=99), new_relay()
     vllm = SimpleNamespace(generate=generate, model_config=config, renderer=Mock())
     engine, scope = WatchedEngine(vllm, relay, 4, {}, None), {"path": "/", "headers": []}
     request = WatchedRequest(scope, NoOpTracer(), "m", Fields(), policy, None, (None, [], False))
