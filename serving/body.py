@@ -17,6 +17,7 @@ MAX_DEPTH = 100
 MAX_VALUES = 2**17  # a list of whole numbers, such as token ids, counts as one
 MAX_ITEMS = 8192  # of each of LISTS, which vLLM is slow to validate
 MIN_TEXT, TEXT_A_TOKEN = 2**22, 16  # characters; the limit is the larger
+CHARACTERS_AN_ID = 4  # which a token id counts as
 MAX_FORMAT_VALUES, MAX_FORMAT_TEXT = 2**14, 2**18  # of each of FORMATS, which become a grammar
 # These are counted before anything is parsed, within strings too.
 MAX_COMMAS, MAX_BRACKETS = 2**23, 2**21
@@ -110,7 +111,9 @@ class _Walk:
             raise self._refusal("has a number that is not finite")
         elif isinstance(value, list | dict) and depth > MAX_DEPTH:
             raise _too_deep(self.field)
-        elif isinstance(value, list) and {*map(type, value)} != {int}:
+        elif isinstance(value, list) and {*map(type, value)} == {int}:
+            self.characters += CHARACTERS_AN_ID * len(value)
+        elif isinstance(value, list):
             self._count(value)
             for item in value:
                 self._visit(item, key, depth + 1)

@@ -10,6 +10,9 @@ from vllm.exceptions import VLLMValidationError
 
 BOUNDS = {"ge": -(2**63), "le": 2**63 - 1}
 MAX_FACTOR = 1e38  # past float32
+# The sizes of the sampler's tables. That of stop tokens has 128 places, some for the model's own.
+MAX_ENTRIES = {"logit_bias": 1024, "allowed_token_ids": 1024}
+MAX_STOPS_WITH_MIN_TOKENS = 112
 
 
 def check_sampling(params: Any, max_length: int) -> None:
@@ -18,6 +21,12 @@ def check_sampling(params: Any, max_length: int) -> None:
     for name, most in limits.items():
         if getattr(params, name) > most:
             raise VLLMValidationError(f"{name} may be {most:g} at most.", parameter=name)
+    sizes = MAX_ENTRIES | (
+        {"stop_token_ids": MAX_STOPS_WITH_MIN_TOKENS} if params.min_tokens else {}
+    )
+    for name, most in sizes.items():
+        if len(getattr(params, name) or ()) > most:
+            raise VLLMValidationError(f"{name} may have {most} entries at most.", parameter=name)
     params.max_tokens = params.max_tokens and min(params.max_tokens, max_length)
 
 

@@ -33,6 +33,11 @@ ODD = {
         *([10**20], [-1], [2**31], [""], [[10**20]], {"a": 10**20}, {"-1": 1}, {"type": 1}),
         *({str(10**20): 1}, {"1": 1e308}, {"type": "function"}, [{"type": "function"}], "{", "(("),
     ],
+    "long": [
+        *([*range(100, 100 + count)] for count in (128, 1100)),
+        {str(n): 1 for n in range(1100)},
+        [f"w{n}" for n in range(200)],
+    ],
     "deeply nested": [
         *(nested(depth, lambda inner: [inner]) for depth in (90, 300)),
         *(nested(depth, lambda inner: {"a": inner}) for depth in (90, 300)),
