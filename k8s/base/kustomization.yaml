@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: headwatch
-resources: [namespace.yaml, rayservice.yaml, network.yaml, budgets.yaml]
+resources: [namespace.yaml, rayservice.yaml, network.yaml, egress.yaml, budgets.yaml]
 images:
   - {name: headwatch, newName: headwatch, newTag: 0.1.0}
 configMapGenerator:

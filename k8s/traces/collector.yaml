@@ -47,3 +47,15 @@ spec:
   ingress:
     - from: [{podSelector: {matchLabels: {app.kubernetes.io/part-of: headwatch}}}]
       ports: [{port: 4317}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: headwatch-traces
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/part-of: headwatch}
+  policyTypes: [Egress]
+  egress:
+    - to: [{podSelector: {matchLabels: {app.kubernetes.io/name: headwatch-collector}}}]
+      ports: [{port: 4317}]
