@@ -19,6 +19,9 @@ from tests.serving.harness import START_SECONDS, Client, wait_until
 RAY = str(Path(sys.executable).with_name("ray"))
 VARIANT = "overlays/cpu"
 KEY = "operator-3a61"
+SECRETS = {
+    "headwatch-keys": {"HEADWATCH_OPERATOR_KEY": KEY, "HEADWATCH_SCRAPE_TOKEN": "scrape-77c2"}
+}
 STORE = 500_000_000
 # What `ray start --address` does. That command refuses to run where Ray is kept on the loopback.
 WORKER = """
@@ -43,7 +46,7 @@ class Cluster(Client):
         token = {"Authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"}
         self.dashboard = httpx.Client(base_url=f"http://127.0.0.1:{dashboard}", headers=token)
         self.dashboard.timeout = 120
-        _, replicas, analyzers = groups(VARIANT)
+        self.gcs, analyzers = f"127.0.0.1:{gcs}", groups(VARIANT)[2]
         head = [RAY, "start", "--head", "--block", "--num-cpus=0", "--num-gpus=0"]
         head += [f"--port={gcs}", f"--dashboard-port={dashboard}", f"--temp-dir={folder}"]
         head += [f"--ray-client-server-port={client}", "--dashboard-agent-listen-port=0"]
@@ -51,14 +54,18 @@ class Cluster(Client):
         head += [f"--resources={json.dumps(dict.fromkeys(analyzers['resources'], 2))}"]
         self.nodes = {"head": self._start("head", head)}
         wait_until(lambda: self._answers("/api/gcs_healthz"), START_SECONDS)
+        self.add_worker("worker", self.agent_port)
+
+    def add_worker(self, name, agent_port=0, **env):
+        replicas = groups(VARIANT)[1]
         options = {
-            "gcs_address": f"127.0.0.1:{gcs}",
-            "dashboard_agent_listen_port": self.agent_port,
-            "resources": {name: int(count) for name, count in replicas["resources"].items()},
+            "gcs_address": self.gcs,
+            "dashboard_agent_listen_port": agent_port,
+            "resources": {kind: int(count) for kind, count in replicas["resources"].items()},
             "object_store_memory": STORE,
         }
         worker = [sys.executable, "-c", WORKER, json.dumps(options)]
-        self.nodes["worker"] = self._start("worker", worker)
+        self.nodes[name] = self._start(name, worker, **env)
 
     def _environment(self):
         """The manifest's own, with ports and files that suit a machine that others use too."""
@@ -76,17 +83,17 @@ class Cluster(Client):
                 "HEADWATCH_HOST": "127.0.0.1",
                 "HEADWATCH_METRICS_PORT": str(self.metrics_port),
                 "HEADWATCH_POLICY": str(policy),
-                "HEADWATCH_OPERATOR_KEY": KEY,
+                **SECRETS["headwatch-keys"],
                 "RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(self.worker_port),
                 "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "1",
                 # No successor can come, so the drain begins at once.
                 "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "300",
             }
 
-    def _start(self, name, command):
+    def _start(self, name, command, **env):
         own = [f"RAY_SERVE_HAPROXY_{port}_PORT" for port in ("STATS", "METRICS")]
         own = dict(zip(own, map(str, free_ports(2)), strict=True))
-        options = {"env": self.env | own, "cwd": self.folder}
+        options = {"env": self.env | own | env, "cwd": self.folder}
         process = self.stack.enter_context(running(command, self.folder / f"{name}.log", **options))
         self.stack.callback(_end_family, psutil.Process(process.pid))
         return process

@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import re
 import secrets
 import subprocess
 from contextlib import ExitStack
@@ -145,6 +146,17 @@ def test_the_worker_groups_have_room_for_the_actors_that_the_settings_ask_for(va
 def test_a_gpu_analyzers_pod_may_run_all_of_its_threads(variant):
     (container,) = pod(groups(variant)[-1])["spec"]["containers"]
     assert int(container["resources"]["limits"]["cpu"]) >= int(GPU_ANALYZER_ENV["OMP_NUM_THREADS"])
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "overlays/cpu"])
+def test_the_scrape_token_is_one_that_the_manual_creates_and_the_head_gets(variant):
+    (endpoint,) = find(variant, "PodMonitor")["spec"]["podMetricsEndpoints"]
+    source = endpoint["authorization"]["credentials"]
+    manual = (ROOT / "docs" / "deploying.md").read_text().replace("\\\n", "")
+    assert re.search(f"create secret generic {source['name']} .*literal={source['key']}=", manual)
+    (container,) = pod(groups(variant)[0])["spec"]["containers"]
+    assert {"secretRef": {"name": source["name"]}} in container["envFrom"]
+    assert load_settings({}, {source["key"]: "token"}).scrape_token.get_secret_value() == "token"
 
 
 def test_the_versions_are_those_that_the_tests_run():

@@ -10,12 +10,13 @@ import pytest
 import yaml
 
 from serving.embedded import free_ports
-from tests.k8s.cluster import VARIANT, deployed
+from tests.k8s.cluster import SECRETS, VARIANT, deployed
 from tests.k8s.tools import find, groups, running, tool
 from tests.serving.harness import SMOL, wait_until
 from tests.serving.load import load
 
 QUESTION = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 40}
+SCORES = "headwatch_signal_injection_score_count"
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +57,9 @@ def test_prometheus_has_all_that_the_dashboard_and_the_alerts_name(cluster, tmp_
     assert {"name": endpoint["port"], "containerPort": 8080} in ports
     target = {"targets": [f"127.0.0.1:{cluster.metrics_port}"], "labels": {"namespace": "test"}}
     job = {"job_name": "headwatch", "metrics_path": endpoint["path"], "static_configs": [target]}
+    source = endpoint["authorization"]["credentials"]  # which the operator looks up
+    token = SECRETS[source["name"]][source["key"]]
+    job["authorization"] = endpoint["authorization"] | {"credentials": token}
     (tmp_path / "config").write_text(
         yaml.dump({"scrape_configs": [job | {"scrape_interval": "3s"}]})
     )
@@ -82,6 +86,8 @@ def test_prometheus_has_all_that_the_dashboard_and_the_alerts_name(cluster, tmp_
             selectors = re.findall(r"headwatch_\w+(?:\{.*?})?", text)
             assert selectors
             assert all(map(query, selectors)), text
+        assert query(SCORES)
+    assert SCORES not in httpx.get(f"http://{target['targets'][0]}/metrics").raise_for_status().text
 
 
 def test_scaling_the_pool_up_and_down_loses_nothing(cluster):
