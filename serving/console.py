@@ -1,30 +1,36 @@
 """What the terminal shows while the system starts: progress, and one cause if it fails."""
 
 import io
+import itertools
 import logging
 import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from tempfile import NamedTemporaryFile
 
 from pipelines.errors import UserError
 
-PROGRESS_SECONDS = 10
+REMINDER_SECONDS = (10, 20, 30, 60)  # from one to the next. The last is kept
 TROUBLE = re.compile(r"\bERROR\b|Traceback \(|Process EngineCore")
 CAUSE = re.compile(r"\w(?:Error|Exception): (?!Traceback|.*root cause above)(.+)")
+BAR = re.compile(r"(?:^|\r)([^\r\n]*?(\d+)%)(?:\|[^|]*| Completed )\| \S+/\S+ \[[^]]*] *")  # tqdm's
 
 
 @contextmanager
-def progress(work: str) -> Iterator[None]:
+def progress(work: str, detail: Callable[[], str] = str) -> Iterator[None]:
     done, started = threading.Event(), time.monotonic()
 
     def remind() -> None:
-        while not done.wait(PROGRESS_SECONDS):
-            seconds = time.monotonic() - started
-            print(f"{work}: {seconds:.0f} s so far", file=sys.__stderr__, flush=True)
+        for pause in itertools.chain(REMINDER_SECONDS, itertools.repeat(REMINDER_SECONDS[-1])):
+            if done.wait(pause):
+                return
+            line = f"{work}: {time.monotonic() - started:.0f} s so far"
+            print(
+                f"{line} ({more})" if (more := detail()) else line, file=sys.__stderr__, flush=True
+            )
 
     print(f"{work}...", file=sys.__stderr__, flush=True)
     threading.Thread(target=remind, daemon=True).start()
@@ -44,18 +50,29 @@ def quiet() -> Iterator[None]:
 
 
 class StartLog(io.TextIOBase):
-    """Stands in for stderr, where Ray prints its workers' logs, and holds back their tracebacks."""
+    """Stands in for stderr, where Ray prints its workers' logs, and holds back their tracebacks.
+
+    It takes out their progress bars, as Ray makes a new line of every redrawing.
+    """
 
     def __init__(self) -> None:
         self.stream = sys.stderr
         self.held: list[str] = []  # everything since the first sign of trouble
         self.starting = True
+        self.bar = ""  # how far the latest has come, unless it is full
+        self.after_bar = False  # whose line ends go with it
 
     def write(self, text: str) -> int:
-        if self.starting and (self.held or TROUBLE.search(text)):
-            self.held.append(text)
-            return len(text)
-        return self.stream.write(text)
+        for label, percent in BAR.findall(text):
+            self.bar, self.after_bar = "" if percent == "100" else " ".join(label.split()), True
+        rest = BAR.sub("", text)
+        if rest.strip() or not self.after_bar:
+            self.after_bar = False
+            if self.starting and (self.held or TROUBLE.search(rest)):
+                self.held.append(rest)
+            else:
+                self.stream.write(rest)
+        return len(text)
 
     def flush(self) -> None:
         self.stream.flush()

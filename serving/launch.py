@@ -23,6 +23,7 @@ from serving.settings import Settings
 APPLICATION = "headwatch"
 CONNECT_SECONDS = 10
 INTERRUPTED = 130  # the exit status
+ASKS_FOR_LOG = re.compile("--enable[-_]log")  # as for requests, which vLLM logs at INFO
 
 
 def url(host: str, port: int) -> str:
@@ -41,6 +42,8 @@ def launch(settings: Settings) -> Iterator[Any]:
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        if not any(map(ASKS_FOR_LOG.match, settings.vllm_flags)):
+            os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         # Reports are logged as JSON lines, which must arrive whole and unmerged.
         os.environ.update(RAY_DEDUP_LOGS="0", RAY_DISABLE_WORKER_LOG_PREFIX="1")
         if not address:
@@ -77,7 +80,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             on_stop(signal.default_int_handler if address else partial(_quit, folder))
             stack.callback(on_stop, signal.SIG_IGN)  # a second Ctrl-C must not cut that short
             _start_serve(settings, log)
-        with progress("Starting the analyzers and loading the model"):
+        with progress("Starting the analyzers and loading the model", lambda: log.bar):
             working_folder = None if address else Path.cwd()
             app = application(settings, policy, profile, working_folder, start_attempts=1)
             try:

@@ -229,8 +229,9 @@ def test_start_fails_when_a_watched_layer_is_not_tapped(model, folder, cluster):
 def test_run_on_a_cluster_leaves_it_as_it_was(model, folder, cluster):
     (port,) = free_ports(1)
     arguments = [model, "--prompt=w10", f"--port={port}", "--ray-address", cluster["RAY_ADDRESS"]]
-    status, out, err = run(arguments, folder, cluster)
+    status, out, err = run(arguments, folder, cluster | {"VLLM_LOGGING_LEVEL": "INFO"})
     assert (status, out.splitlines()[-1]) == (0, "Verdict: allow (checked)")
+    assert "Initializing a V1 LLM engine" in err  # for one who asks
     assert "Traceback" not in err
     with pytest.raises(httpx.ConnectError):
         httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)

@@ -1,11 +1,20 @@
 """vLLM's CPU platform without its compiled kernels."""
 
+import logging
 import os
 from typing import Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
+
+# vLLM warns of these at every start. One is for its compiled kernels, and the other is our choice.
+IDLE_WARNINGS = {
+    "vllm.v1.worker.cpu_worker": "is not found in LD_PRELOAD",
+    "vllm.config.vllm": "Inductor compilation was disabled by user settings",
+}
+for _name in IDLE_WARNINGS:
+    logging.getLogger(_name).addFilter(lambda r: IDLE_WARNINGS[r.name] not in str(r.msg))
 
 
 class TorchCpuPlatform(CpuPlatform):
