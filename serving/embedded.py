@@ -8,7 +8,7 @@ import shutil
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +17,8 @@ import psutil
 
 from pipelines.errors import UserError
 from serving.engine.cpu import NO_GPU
+from serving.loopback import bind_inner_ports_to_loopback
+from serving.shelter import extend_shelter, sheltering
 
 PR_SET_CHILD_SUBREAPER = 36
 REPLICA_PORTS = 100
@@ -60,9 +62,8 @@ def free_ports(count: int) -> list[int]:
 
 def keep_vllm_local() -> None:
     """It posts usage statistics, and finds its own address through a public one."""
-    os.environ.update(
-        VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
-    )
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")  # where its ranks listen
 
 
 def prepare_environment(host: str | None, folder: Path) -> None:
@@ -127,13 +128,15 @@ def embedded_ray(folder: Path) -> Iterator[None]:
     try:
         os.environ["HOME"] = str(folder)
         # Ray puts the working folder on its workers' path, where it could hide our packages.
-        with chdir(folder):
+        with chdir(folder), sheltering():
             _start_ray(folder, home)
         os.environ["HOME"] = home
         with _ending_with_ray(folder):
             yield
     finally:
         os.environ["HOME"] = home
+        # Ray would wait a second for each to heed its SIGTERM. It needs only the daemons to end.
+        _kill(child for child in psutil.Process().children() if child.name() not in DAEMONS)
         ray.shutdown()
         end_descendants()
 
@@ -177,12 +180,21 @@ def _start_ray(folder: Path, home: str) -> None:
             logging_level="ERROR",
             # Ray would count "-1" as a GPU's name.
             num_gpus=0 if os.environ.get("CUDA_VISIBLE_DEVICES") == NO_GPU else None,
-            # What a killed worker leaves behind goes with the folder.
-            runtime_env={"env_vars": {"HOME": home, "TMPDIR": str(folder)}},
+            runtime_env={
+                # What a killed worker leaves behind goes with the folder.
+                "env_vars": {"HOME": home, "TMPDIR": str(folder)},
+                "worker_process_setup_hook": f"{__name__}.{prepare_worker.__name__}",
+            },
             _temp_dir=str(folder),
         )
     except Exception as error:  # as Ray raises it, when a busy machine makes it miss a deadline
         raise UserError(f"Ray did not start; try again when less is running ({error})") from None
+
+
+def prepare_worker() -> None:
+    """Ray calls this in each worker as it starts."""
+    bind_inner_ports_to_loopback()
+    extend_shelter()
 
 
 def abandon(folder: Path, status: int) -> NoReturn:
@@ -195,7 +207,11 @@ def abandon(folder: Path, status: int) -> NoReturn:
 
 def end_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        _kill(descendants)
         psutil.wait_procs(descendants, timeout=1)
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

@@ -90,7 +90,7 @@ def launch(settings: Settings) -> Iterator[Any]:
                 messages = [str(error), *(deployment.message for deployment in deployments)]
                 raise log.failure("\n".join(messages)) from None
         log.succeeded()
-        on_stop(signal.default_int_handler)
+        on_stop(_interrupt_once)
         replicas._init(_run_router_in_separate_loop=True)  # which calls that wait need
         try:
             yield replicas
@@ -138,6 +138,12 @@ def _drain(replicas: Any, seconds: float) -> None:
 def on_stop(handler: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    """`timeout` signals this process and then its group. The second must not prevent the drain."""
+    on_stop(lambda *_: None)
+    raise KeyboardInterrupt
 
 
 def _quit(folder: Path, *_: object) -> NoReturn:
