@@ -61,6 +61,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             import torch
             from ray import serve
 
+            from pipelines.memory_kills import watch_memory_kills
             from serving.app import application
             from serving.engine.config import configure
             from serving.placement import check_machine
@@ -79,6 +80,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             # Ray has set a handler of its own. A cluster outlives us, and must be tidied up.
             on_stop(signal.default_int_handler if address else partial(_quit, folder))
             stack.callback(on_stop, signal.SIG_IGN)  # a second Ctrl-C must not cut that short
+            stack.callback(watch_memory_kills())
             _start_serve(settings, log)
         with progress("Starting the analyzers and loading the model", lambda: log.bar):
             working_folder = None if address else Path.cwd()

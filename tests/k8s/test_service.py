@@ -119,3 +119,13 @@ def test_a_pod_that_is_told_to_stop_lets_its_stream_finish(cluster):
     (choice,) = answer.result()["choices"]
     assert (len(choice["token_ids"]), choice["monitor"]["status"]) == (150, "checked")
     cluster.nodes["worker"].wait(120)
+
+
+def test_the_policy_actor_names_an_actor_that_ray_kills_for_memory(cluster):
+    """The only place for a replica is a node that is over its threshold from the start."""
+    cluster.nodes.pop("worker").terminate()
+    cluster.add_worker("small", RAY_memory_usage_threshold="0.001")
+    (policy,) = cluster.actors("Policy")
+    log = cluster.folder / "session_latest" / "logs" / policy["log_file_path"].lstrip("/")
+    line = r"Ray killed the actor Replica \(pid \d+\) for lack of memory: the node 127.0.0.1 had"
+    wait_until(lambda: re.search(line, log.read_text()), 180)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -26,6 +27,7 @@ from tests.serving.harness import (
     wait_until,
 )
 
+ROOT = Path(__file__).parents[2]
 SVD_LINE = re.compile(
     r"\[SVD] model\.layers\.(\d+)\.self_attn head=(\d+) step=(\d+) L=(\d+) "
     r"top-2 singular values: \[(\d+\.\d\d), (\d+\.\d\d)]"
@@ -145,6 +147,76 @@ def test_an_interrupted_start_leaves_nothing(model, folder, sign, number):
     assert "Traceback" not in (folder / "err").read_text()
 
 
+def test_an_actor_that_ray_kills_for_memory_is_named_once(model, folder):
+    def kills():
+        assert process.poll() is None
+        line = r"Ray killed the actor ServeController \(pid (\d+)\) for lack of memory: the node"
+        return re.findall(line, (folder / "err").read_text())
+
+    env = {"RAY_memory_usage_threshold": "0.001"}
+    with started([HEADWATCH, "run", model, "--prompt=w10"], folder, env) as process:
+        first = wait_until(kills, 180)
+        later = wait_until(lambda: len(pids := kills()) > len(first) + 1 and pids)
+    assert len(set(later)) == len(later)
+
+
+# A Serve application with what a replica has under it: HAProxy, and a process as vLLM starts one.
+WITH_AN_ENGINE = """
+import multiprocessing, time
+from serving.embedded import embedded_ray, free_ports, prepare_environment
+from serving.launch import scratch_folder
+
+def start_engine():
+    ours, its = multiprocessing.Pipe()
+    work = "pipe.send('running'); import time; time.sleep(600)", {"pipe": its}
+    (engine := multiprocessing.get_context("spawn").Process(target=exec, args=work)).start()
+    ours.recv()
+    return engine
+
+with scratch_folder() as folder:
+    prepare_environment("127.0.0.1", folder)
+    with embedded_ray(folder):
+        from ray import serve
+
+        @serve.deployment(ray_actor_options={"num_cpus": 0}, max_constructor_retry_count=1)
+        class Replica:
+            def __init__(self):
+                stopped, self.engine = start_engine(), start_engine()
+                stopped.terminate()
+                stopped.join(60)
+                assert stopped.exitcode == -15
+
+        serve.start(http_options={"port": free_ports(1)[0]})
+        serve.run(Replica.bind())
+        print("ready", flush=True)
+        time.sleep(600)
+"""
+
+
+def test_a_killed_command_leaves_no_engine_and_no_proxy(folder):
+    def alive(processes):
+        with suppress(psutil.NoSuchProcess):
+            return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+    with started([sys.executable, "-Pc", WITH_AN_ENGINE], folder, {}) as process:
+        wait_until(lambda: process.poll() or "ready" in (folder / "out").read_text(), START_SECONDS)
+        descendants = process.children(recursive=True)
+        names = {child.name(): child for child in descendants}
+        assert "haproxy" in names
+        ray_folder = names["raylet"].cwd()
+        agents = {names["ray::DashboardAgent"], names["ray::RuntimeEnvAgent"]}  # they take a minute
+        process.kill()
+        process.wait()
+        try:
+            wait_until(lambda: alive(set(descendants) - agents) == [], 30)
+        finally:
+            for child in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+            shutil.rmtree(ray_folder, ignore_errors=True)
+        wait_until(lambda: not any(child.is_running() for child in descendants))
+
+
 WITH_AN_ORPHAN = """
 import subprocess, time
 from serving.embedded import embedded_ray, prepare_environment
@@ -207,7 +279,7 @@ def cluster(tmp_path_factory):
     """The environment of a client of a local Ray."""
     folder = tmp_path_factory.mktemp("cluster")
     (folder / "bypass.py").write_text(BYPASS)
-    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder)}}
+    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": f"{folder}:{ROOT}"}}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", CLUSTER], **options, **pipes) as ray:
         assert b"ready\n" in ray.stdout
