@@ -18,6 +18,7 @@ from pipelines.finding import Finding
 from pipelines.leases import Leases
 from pipelines.lifeline import lifeline
 from pipelines.log import logger
+from pipelines.memory_kills import watch_memory_kills
 from pipelines.policy import Policy
 from pipelines.report import ACTIONS, Action, Reason, Report, Status, Subject
 from pipelines.store import ReportStore
@@ -88,6 +89,7 @@ class Judge:
             self.unchecked.labels(reason)
         self._count_rules(policy)  # and no more: only a replica's copy has the profile's thresholds
         metrics.serve_metrics(endpoint, peers, self.scores)
+        watch_memory_kills()  # on a cluster there may be no command to do it
         self.lifeline = asyncio.create_task(lifeline())
 
     def _count_rules(self, policy: Policy) -> None:

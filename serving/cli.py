@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -59,7 +60,7 @@ def serve(args: Namespace) -> None:
         )
         try:
             while True:
-                signal.pause()
+                time.sleep(0.5)  # a signal that another thread takes would not end a pause()
         except KeyboardInterrupt:
             print("Stopping...", file=sys.stderr, flush=True)
 
