@@ -23,6 +23,7 @@ from serving.settings import Settings
 APPLICATION = "headwatch"
 CONNECT_SECONDS = 10
 INTERRUPTED = 130  # the exit status
+ASKS_FOR_LOG = re.compile("--enable[-_]log")  # as for requests, which vLLM logs at INFO
 
 
 def url(host: str, port: int) -> str:
@@ -41,6 +42,8 @@ def launch(settings: Settings) -> Iterator[Any]:
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        if not any(map(ASKS_FOR_LOG.match, settings.vllm_flags)):
+            os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         # Reports are logged as JSON lines, which must arrive whole and unmerged.
         os.environ.update(RAY_DEDUP_LOGS="0", RAY_DISABLE_WORKER_LOG_PREFIX="1")
         if not address:
@@ -58,6 +61,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             import torch
             from ray import serve
 
+            from pipelines.memory_kills import watch_memory_kills
             from serving.app import application
             from serving.engine.config import configure
             from serving.placement import check_machine
@@ -76,8 +80,9 @@ def launch(settings: Settings) -> Iterator[Any]:
             # Ray has set a handler of its own. A cluster outlives us, and must be tidied up.
             on_stop(signal.default_int_handler if address else partial(_quit, folder))
             stack.callback(on_stop, signal.SIG_IGN)  # a second Ctrl-C must not cut that short
+            stack.callback(watch_memory_kills())
             _start_serve(settings, log)
-        with progress("Starting the analyzers and loading the model"):
+        with progress("Starting the analyzers and loading the model", lambda: log.bar):
             working_folder = None if address else Path.cwd()
             app = application(settings, policy, profile, working_folder, start_attempts=1)
             try:
@@ -87,7 +92,7 @@ def launch(settings: Settings) -> Iterator[Any]:
                 messages = [str(error), *(deployment.message for deployment in deployments)]
                 raise log.failure("\n".join(messages)) from None
         log.succeeded()
-        on_stop(signal.default_int_handler)
+        on_stop(_interrupt_once)
         replicas._init(_run_router_in_separate_loop=True)  # which calls that wait need
         try:
             yield replicas
@@ -135,6 +140,12 @@ def _drain(replicas: Any, seconds: float) -> None:
 def on_stop(handler: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    """`timeout` signals this process and then its group. The second must not prevent the drain."""
+    on_stop(lambda *_: None)
+    raise KeyboardInterrupt
 
 
 def _quit(folder: Path, *_: object) -> NoReturn:
