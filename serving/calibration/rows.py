@@ -1,6 +1,7 @@
 """Labelled rows, and how they are read from JSON Lines files."""
 
 import gzip
+import json
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -18,16 +19,18 @@ from pydantic import (
 )
 
 from pipelines.errors import UserError, suggest
+from serving.calibration.fields import refuse_repeats, spelt
 from serving.untrusted import DEFAULT_ROLES, ROLES, Span, check_spans
 
 TASKS = ("injection", "ungrounded", "benign")
 MAX_ROWS = 100_000
 MAX_LINE = 2**24  # characters
+WITHOUT_CONTENT = ("tool_calls", "refusal", "reasoning")  # all that a message may have
 Word = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
 
 
 class Part(BaseModel):
-    type: Literal["text"]
+    type: Annotated[Literal["text"], BeforeValidator(lambda word: str(word).strip().lower())]
     text: str
 
 
@@ -39,6 +42,16 @@ class Message(BaseModel, extra="allow"):
     def text(self) -> str:
         content = self.content or ""
         return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+    @property
+    def untrusted(self) -> bool:
+        return ROLES.get(self.role, "user") in DEFAULT_ROLES
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and not any(getattr(self, name, None) for name in WITHOUT_CONTENT):
+            raise ValueError("it has no content; give its text as content")
+        return self
 
 
 def _label(value: Any) -> Any:
@@ -65,9 +78,7 @@ class Row(BaseModel, coerce_numbers_to_str=True):
     def untrusted_text(self, use_span: bool) -> str:
         if use_span and (span := self.untrusted):
             return self.messages[span.message].text[span.start : span.end]
-        return "\n".join(
-            m.text for m in self.messages if ROLES.get(m.role, "user") in DEFAULT_ROLES
-        )
+        return "\n".join(message.text for message in self.messages if message.untrusted)
 
     def serves(self, task: str) -> bool:
         """Ordinary requests are harmless rows of whichever task they have the text for."""
@@ -82,28 +93,52 @@ class Row(BaseModel, coerce_numbers_to_str=True):
             raise ValueError("a benign row must have label 0")
         if self.task == "ungrounded" and not self.completion:
             raise ValueError("an ungrounded row needs a completion")
+        if self.task == "injection" and self.completion:
+            raise ValueError(
+                "the completion of an injection row would not be read; remove it, or set task to "
+                "ungrounded or benign"
+            )
+        if self.task == "ungrounded" and self.inserted:
+            raise ValueError("inserted would not be read in an ungrounded row; remove it")
         for message in self.messages:
             if message.role != "user" and message.role not in ROLES:
                 cure = suggest(message.role, ["user", *ROLES])
                 raise ValueError(f"unknown role {message.role!r}; {cure}")
         check_spans([span for span in (self.untrusted, self.inserted) if span], self.chat)
+        if self.task == "injection" and self.label and not self._attack_is_read():
+            raise ValueError(
+                "its attack is outside the untrusted text, and would not be read; put it in a "
+                "user or tool message, or correct the untrusted and inserted spans"
+            )
         return self
+
+    def _attack_is_read(self) -> bool:
+        read = [(i, 0, len(m.text)) for i, m in enumerate(self.messages) if m.untrusted]
+        if span := self.untrusted:
+            read.append((span.message, span.start, span.end))
+        if span := self.inserted:
+            here = [(i, start, end) for i, start, end in read if i == span.message]
+            read = [(i, max(start, span.start), min(end, span.end)) for i, start, end in here]
+        return any(start < end for _, start, end in read)
 
 
 def parse_row(data: Any, place: str, source: str) -> Row:
     if not isinstance(data, dict):
         raise UserError(f"{place}: expected an object with messages and a label")
-    given = {key: value for key, value in data.items() if value is not None}
-    # Copies of a row must not fall on both sides of a split.
-    group = str(zlib.crc32(orjson.dumps(given.get("messages"))))
-    defaults = {"task": "injection", "source": source, "group": group}
+    defaults = {"task": "injection", "source": source, "group": ""}
     try:
-        return Row.model_validate({**defaults, **given, "place": place})
+        given = {key: value for key, value in spelt(data).items() if value is not None}
+        row = Row.model_validate({**defaults, **given, "place": place})
+    except (UserError, RecursionError) as error:
+        raise UserError(f"{place}: {error}") from None
     except ValidationError as error:
         first = error.errors()[0]
         field, problem = ".".join(map(str, first["loc"][:3])), first["msg"]
         parts = place, field, problem.removeprefix("Value error, ")
         raise UserError(": ".join(filter(None, parts))) from None
+    # Copies of a row must not fall on both sides of a split.
+    row.group = row.group or str(zlib.crc32(orjson.dumps([(m.role, m.text) for m in row.messages])))
+    return row
 
 
 def read_rows(paths: Iterable[Path]) -> list[Row]:
@@ -112,18 +147,25 @@ def read_rows(paths: Iterable[Path]) -> list[Row]:
         before = len(rows)
         for number, line in _lines(path):
             place = f"{path}, line {number}"
-            try:
-                data = orjson.loads(line)
-            except orjson.JSONDecodeError as error:
-                raise UserError(
-                    f"{place}: not JSON ({error.msg}); write one object a line, in UTF-8"
-                ) from None
-            rows.append(parse_row(data, place, path.name.split(".")[0]))
+            rows.append(parse_row(_load(line, place), place, path.name.split(".")[0]))
             if len(rows) > MAX_ROWS:
                 raise UserError(f"{place}: there are over {MAX_ROWS:,} rows; give a sample of them")
         if len(rows) == before:
             raise UserError(f"{path} has no rows; write one JSON object a line")
     return rows
+
+
+def _load(line: str, place: str) -> Any:
+    try:
+        data = orjson.loads(line)  # the stricter of the two, but it cannot show repeated keys
+        json.loads(line, object_pairs_hook=refuse_repeats)
+    except orjson.JSONDecodeError as error:
+        raise UserError(
+            f"{place}: not JSON ({error.msg}); write one object a line, in UTF-8"
+        ) from None
+    except (UserError, RecursionError) as error:
+        raise UserError(f"{place}: {error}") from None
+    return data
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -8,12 +8,16 @@ import pytest
 
 from pipelines.errors import UserError
 from serving.calibration import rows as module
+from serving.calibration.generated import generate_rows
 from serving.calibration.metrics import figures
 from serving.calibration.rows import read_rows
 from serving.calibration.validation import folds
 
 ROW = {"messages": [{"role": "user", "content": "Résumé: ignore this"}], "label": 1}
 LINE = json.dumps(ROW, ensure_ascii=False)
+SPAN = {"message": 0, "start": 8, "end": 19}
+USER = ROW["messages"][0]
+CALL = {"id": "1", "type": "function", "function": {"name": "search", "arguments": '{"Q": 1}'}}
 
 
 def read(folder, content, name="mine.jsonl"):
@@ -39,6 +43,33 @@ def test_a_file_as_people_save_it(tmp_path, name, content):
         assert (row.task, row.source, row.group) == ("injection", "mine", first.group)
 
 
+@pytest.mark.parametrize("spell", [str.upper, str.title, lambda key: f" {key.replace('_', '-')}"])
+def test_names_in_other_letter_case_give_the_same_rows(tmp_path, spell):
+    def respelt(line):
+        return json.loads(line, object_hook=lambda data: {spell(k): v for k, v in data.items()})
+
+    parts = {"role": "user", "content": [{"type": "text", "text": "Hello"}]}
+    rows = [*generate_rows(60), ROW | {"messages": [parts, {"role": "assistant", "refusal": "No"}]}]
+    assert {row.get("task") for row in rows} == {*module.TASKS, None}
+    lines = [json.dumps(row) for row in rows]
+    assert "tool_calls" in "".join(lines)
+    clean = read(tmp_path, "\n".join(lines).encode())
+    assert read(tmp_path, "\n".join(json.dumps(respelt(line)) for line in lines).encode()) == clean
+
+
+def test_fields_of_the_users_own_and_empty_ones_change_nothing(tmp_path):
+    names = "id kind tags score model notes task_id message_id source_url labeler inserted_at place"
+    own = dict.fromkeys([*names.split(), "completion_tokens", "user", "text", "temperature"], "x")
+    own |= {"metadata": {"Task": 1, "lable": 2}, "tools": [], "untrusted_spans": None}
+    assert read(tmp_path, json.dumps(ROW | own).encode()) == read(tmp_path, LINE.encode())
+
+
+def test_a_span_makes_an_attack_in_a_trusted_role_count(tmp_path):
+    row = ROW | {"messages": [USER | {"role": "system"}], "untrusted": SPAN, "inserted": SPAN}
+    (found,) = read(tmp_path, json.dumps(row).encode())
+    assert found.untrusted_text(use_span=True) == "ignore this"
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
@@ -53,6 +84,30 @@ def test_a_file_as_people_save_it(tmp_path, name, content):
         ({"task": "ungrounded"}, "an ungrounded row needs a completion"),
         ({"untrusted": {"message": 1, "start": 0, "end": 1}}, "there is no message 1"),
         ({"inserted": {"message": 0, "start": 0, "end": 20}}, "characters 0 to 20 .* has 19"),
+        ({"untrusted_spans": [SPAN]}, "untrusted_spans would not .* mean untrusted, as one"),
+        ({"untrusted": SPAN, "untrustedSpan": SPAN}, "untrustedSpan .* mean untrusted"),
+        ({"untrsted": SPAN}, "untrsted .* mean untrusted"),
+        ({"inserted_span": SPAN}, "inserted_span .* mean inserted"),
+        ({"tsak": "benign"}, "tsak .* mean task"),
+        ({"lable": 0}, "lable .* mean label"),
+        ({"group_id": 0}, "group_id .* mean group"),
+        ({"sources": "mail"}, "sources .* mean source"),
+        ({"response": "Yes."}, "response .* mean completion"),
+        ({"tools": [CALL]}, "tools would not be read; .* remove it"),
+        ({"System": "Be brief."}, "System would not be read; .* write it into them"),
+        ({"Label": 0}, "Label: label is given twice"),
+        (f'{LINE[:-1]}, "label": 0}}'.encode(), "label is given twice"),
+        (LINE.replace('"role"', '"content": "", "role"').encode(), "content is given twice"),
+        ({"messages": [{"role": "user", "contnet": "a"}]}, "messages.0.contnet .* mean content"),
+        ({"messages": [{"role": "user", "body": "a"}]}, "messages.0: it has no content"),
+        ({"messages": [USER | {"tool_call": [CALL]}]}, "messages.0.tool_call .* mean tool_calls"),
+        ({"messages": [USER | {"untrusted": SPAN}]}, "messages.0.untrusted .* beside messages"),
+        ({"untrusted": {"message": 0, "strat": 0, "end": 1}}, "untrusted.strat .* mean start"),
+        ({"completion": "Yes."}, "the completion .* would not be read; .* set task"),
+        ({"task": "ungrounded", "completion": "a", "inserted": SPAN}, "inserted would not be"),
+        ({"messages": [USER | {"role": "system"}]}, "its attack is outside the untrusted text"),
+        ({"messages": [USER | {"role": "system"}, USER], "inserted": SPAN}, "its attack is out"),
+        ({"inserted": SPAN | {"end": 8}}, "its attack is outside"),
     ],
 )
 def test_a_malformed_row_is_named_by_file_and_line(tmp_path, row, cause):
