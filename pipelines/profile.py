@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orjson
 import safetensors.numpy
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError
 
 from analyzers import DETECTORS
@@ -22,19 +23,24 @@ from pipelines.errors import UserError
 from pipelines.identity import model_name, weights_digest
 from pipelines.snapshot import Layout
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "profile.json"
 HASH = "[0-9a-f]" * 12  # as a regular expression and as a glob
 HELD_OUT = "held_out"  # beside a detector's weights: its scores of harmless rows it has not seen
+ATTACKS = "attacks"  # likewise, of rows of label 1; since version 2
 SHIPPED = Path(__file__).with_name("profiles")
 CURE = "make one with `headwatch calibrate`"
 
 
 class Origin(BaseModel, frozen=True):
-    """How many rows of each source a detector's weights and thresholds come from."""
+    """How many rows of each source a detector's weights, thresholds and recall come from."""
 
     fitted_on: dict[str, int]
     thresholds_from: dict[str, int]
+    # These are not written when they are empty, which keeps the hashes of version 1.
+    attacks_from: dict[str, int] = Field(default={}, exclude_if=lambda value: not value)
+    # By rate, the highest of the profiles that this one came from or replaced.
+    best_recall: dict[float, float] = Field(default={}, exclude_if=lambda value: not value)
 
 
 class Manifest(BaseModel, frozen=True):
@@ -63,11 +69,20 @@ class Profile:
 
     def weights(self, signal: str, device: torch.device | None = None) -> Weights:
         return {
-            name.partition("/")[2]: torch.tensor(
-                array, device=device if array.dtype.kind == "f" else None
-            )
-            for name, array in self.arrays.items()
-            if name.startswith(f"{signal}/") and name != f"{signal}/{HELD_OUT}"
+            name: torch.tensor(array, device=device if array.dtype.kind == "f" else None)
+            for name, array in self._weights(signal).items()
+        }
+
+    def same_weights(self, other: "Profile", signal: str) -> bool:
+        ours, theirs = (safetensors.numpy.save(each._weights(signal)) for each in (self, other))
+        return ours == theirs
+
+    def _weights(self, signal: str) -> dict[str, np.ndarray]:
+        named = ((*key.partition("/"), array) for key, array in self.arrays.items())
+        return {
+            name: array
+            for owner, _, name, array in named
+            if owner == signal and name not in (HELD_OUT, ATTACKS)
         }
 
     def threshold(self, signal: str, false_positive_rate: float) -> float:
@@ -75,6 +90,30 @@ class Profile:
         if signal not in self.signals:
             raise UserError(f"the profile has no held-out scores of {signal}; use above or below")
         return threshold(self.arrays[f"{signal}/{HELD_OUT}"], false_positive_rate, signal)
+
+    def lowest_rate(self, signal: str) -> float:
+        return 1 / (len(self.arrays[f"{signal}/{HELD_OUT}"]) + 1)
+
+    def offers(self, signal: str, false_positive_rate: float) -> bool:
+        return signal in self.signals and false_positive_rate >= self.lowest_rate(signal)
+
+    def attacks(self, signal: str) -> np.ndarray | None:
+        return self.arrays.get(f"{signal}/{ATTACKS}")
+
+    def recall(self, signal: str, false_positive_rate: float) -> float | None:
+        """The share of held-out attacks above that rate's threshold, if it has both."""
+        attacks = self.attacks(signal)
+        if attacks is None or not self.offers(signal, false_positive_rate):
+            return None
+        return float((attacks > self.threshold(signal, false_positive_rate)).mean())
+
+    def updated(self, signal: str, arrays: dict[str, np.ndarray], **origin: Any) -> "Profile":
+        """A copy in today's version, with these of a signal's arrays and fields of its `Origin`."""
+        signals = self.manifest.signals
+        signals = {**signals, signal: Origin(**{**dict(signals.get(signal, {})), **origin})}
+        manifest = self.manifest.model_copy(update={"version": VERSION, "signals": signals})
+        named = {f"{signal}/{name}": array for name, array in arrays.items()}
+        return Profile(manifest, self.arrays | named)
 
     def mismatch(self, model: str, layers: Sequence[int], heads: Sequence[int]) -> str | None:
         """Why the profile cannot be used with this model and these watched heads."""
@@ -118,7 +157,7 @@ class Profile:
         folder.mkdir(parents=True, exist_ok=True)
         tensors = _tensor_file(folder, self.hash)
         _write(tensors, safetensors.numpy.save(self.arrays))
-        manifest = {**self.manifest.model_dump(), "hash": self.hash}
+        manifest = {**self.manifest.model_dump(mode="json"), "hash": self.hash}
         options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
         _write(folder / MANIFEST, orjson.dumps(manifest, option=options))
         for old in set(folder.glob(_tensor_file(folder, HASH).name)) - {tensors}:

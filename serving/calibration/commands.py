@@ -4,7 +4,7 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,9 @@ def add_commands(commands: Any) -> tuple[ArgumentParser, ArgumentParser]:
         metavar="DIR",
         help="the weights that harmless rows refit thresholds for (default: those in --out, or "
         "the shipped ones)",
+    )
+    fit.add_argument(
+        "--force", action="store_true", help="write the profile even if its recall has collapsed"
     )
     score = commands.add_parser("eval", help="score the detectors on labelled rows", epilog=epilog)
     score.add_argument("data", nargs="+", **data)
@@ -75,28 +78,33 @@ def calibrate(args: Namespace) -> None:
     settings, rows = _inputs(args)
     _check_writable(args.out, "--out", create=True)
     from pipelines.profile import load_profile, shipped_profile
+    from serving.calibration import recall
 
-    bases = [
-        load_profile(settings.profile) if settings.profile else shipped_profile(settings.model)
-    ]
-    if not settings.profile:
-        with suppress(UserError):
-            bases.insert(0, load_profile(args.out))
+    asked = load_profile(settings.profile) if settings.profile else None
+    replaced = _replaced(args.out, args.force)
+    shipped = shipped_profile(settings.model) if rows else None
     with _sampler(settings, args.cache) as sampler:
-        from serving.calibration import calibrate
+        from serving.calibration.calibrate import calibrate, with_attacks
 
-        base = _fitting(sampler, bases, required=bool(settings.profile))
-        profile = calibrate.calibrate(sampler, rows, _generated(sampler, args.generated), base)
-        profile.save(args.out)
-    print(f"Wrote profile {profile.hash} of {profile.manifest.model} to {args.out}.")
-    for signal, origin in profile.manifest.signals.items():
+        base = _fitting(sampler, [asked] if asked else [replaced, shipped], required=bool(asked))
+        ours = _generated(sampler, args.generated)
+        known = {old.hash: old for old in (replaced, base) if old}  # often one and the same
+        for name, old in known.items():
+            if _fitting(sampler, [old], required=False):
+                known[name] = with_attacks(sampler, old, ours)
+        profile, start = calibrate(sampler, rows, ours, known[base.hash] if base and rows else None)
+    earlier = [*known.values(), *filter(None, [start])]
+    for signal in profile.signals:
+        origin = profile.manifest.signals[signal]
         print(f"{signal}: fitted on {_list(origin.fitted_on)}")
         print(f"  thresholds from held-out harmless rows: {_list(origin.thresholds_from)}")
-        for rate in (0.05, 0.01, 0.001):
-            outcome = "too few rows"
-            with suppress(UserError):
-                outcome = f"above {profile.threshold(signal, rate):.4f}"
-            print(f"  false_positive_rate {rate}: {outcome}")
+        print(f"  recall from held-out attacks: {_list(origin.attacks_from) or 'none'}")
+        print(*(f"  {line}" for line in recall.compare(profile, earlier, signal)), sep="\n")
+    sys.stdout.flush()  # a refusal comes last
+    profile = recall.guarded(profile, earlier, args.force)
+    with _disk():
+        profile.save(args.out)
+    print(f"Wrote profile {profile.hash} of {profile.manifest.model} to {args.out}.")
 
 
 def evaluate(args: Namespace) -> None:
@@ -117,6 +125,11 @@ def evaluate(args: Namespace) -> None:
         if not trials:
             need = f"rows for {', '.join(profile.signals)}" if profile else "rows of both labels"
             raise UserError(f"there is nothing to score: give {need}")
+        scored = {row.place for trial in trials for row in trial.rows}
+        if left := [row for row in rows if row.place not in scored]:
+            cause = "the profile lacks their detector" if profile else "their task has no label 1"
+            print(f"{len(left)} rows were not scored, as {cause}.", end=" ", file=sys.stderr)
+            print(f"The first is {left[0].place}.", file=sys.stderr)
         if curves := [trial for trial in trials if len(set(trial.labels)) > 1]:
             display.plot(curves, args.plot)
             print(f"The ROC plot is {args.plot}.", file=sys.stderr)
@@ -150,6 +163,18 @@ def _profile(settings: Settings, rows: list["Row"]) -> "Profile":
         note = f"The profile was fitted on rows of {', '.join(seen)}, which flatters their figures."
         print(note, "--split holds rows out.", file=sys.stderr)
     return profile
+
+
+def _replaced(folder: Path, force: bool) -> "Profile | None":
+    from pipelines.profile import MANIFEST, load_profile
+
+    try:
+        return load_profile(folder)
+    except UserError as error:
+        if force or not (folder / MANIFEST).exists():
+            return None
+        cause = str(error).rpartition("; ")[0]  # without its cure
+        raise UserError(f"{cause}; change --out, or give --force to replace it") from None
 
 
 def _fitting(
@@ -187,15 +212,20 @@ def _sampler(settings: Settings, cache: Path | None) -> Iterator["Sampler"]:
         cache.mkdir(parents=True, exist_ok=True)
     keep_vllm_local()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    try:
-        with redirect_stdout(sys.stderr), TemporaryDirectory(prefix="headwatch-") as folder:
-            with progress(f"Checking {settings.model}"), quiet():
-                from serving.calibration.examples import Sampler
-                from serving.engine.offline import OfflineEngine
+    with _disk(), redirect_stdout(sys.stderr), TemporaryDirectory(prefix="headwatch-") as folder:
+        with progress(f"Checking {settings.model}"), quiet():
+            from serving.calibration.examples import Sampler
+            from serving.engine.offline import OfflineEngine
 
-                engine = OfflineEngine(settings)
-            with engine:
-                yield Sampler(engine, cache or Path(folder))
+            engine = OfflineEngine(settings)
+        with engine:
+            yield Sampler(engine, cache or Path(folder))
+
+
+@contextmanager
+def _disk() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:  # a full disk, most likely
         raise UserError(f"{error}; make room, or give another --cache or --out") from None
 

@@ -14,7 +14,7 @@ from serving.calibration.baselines import baselines
 from serving.calibration.examples import Sampler
 from serving.calibration.metrics import RATE, figures
 from serving.calibration.rows import Row
-from serving.calibration.validation import fitted_folds, scores
+from serving.calibration.validation import held_out_scores, scores
 
 
 @dataclass
@@ -80,9 +80,7 @@ def cross_validated(
         given = [row for row in rows if row.serves(detector.TASK)]
         if any(row.label for row in given):
             ours = [row for row in generated if row.serves(detector.TASK)]
-            samples, values = sampler.capture(given), np.zeros((len(given), 2))
-            for weights, fold in fitted_folds(detector, samples, split, sampler.capture(ours)):
-                values[fold] = scores(detector, weights, [samples[i] for i in fold])
+            values = held_out_scores(detector, sampler.capture(given), split, sampler.capture(ours))
             yield from _trials(signal, split, given, values, None)
 
 

@@ -44,7 +44,7 @@ def spelt(data: Any, shape: Shape = ROW, path: tuple[str, ...] = ()) -> Any:
         return data
     names, found = {_letters(name): name for name in shape}, {}
     for key, value in data.items():
-        name, where = names.get(_letters(key), key), ".".join((*path, key))
+        name, where = names.get(_letters(key)) or key, ".".join((*path, key))
         if name in found:
             raise UserError(f"{where}: {name} is given twice; keep one")
         if name not in shape and value not in (None, "", [], {}) and (cure := _cure(key, shape)):

@@ -1,6 +1,6 @@
 """Scores from detectors that have not seen the rows they score."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from sklearn.model_selection import GroupKFold, LeaveOneGroupOut
@@ -42,10 +42,13 @@ def scores(detector: Detector, weights: Weights, samples: Sequence[Sample]) -> n
     return np.nan_to_num(np.array([(both[0], both[-1]) for both in each]).reshape(-1, 2))
 
 
-def fitted_folds(
+def held_out_scores(
     detector: Detector, samples: Sequence[Sample], by: str, extra: Sequence[Sample]
-) -> Iterator[tuple[Weights, np.ndarray]]:
-    """For each fold: weights fitted on the others and on `extra`, and the fold's rows."""
+) -> np.ndarray:
+    """`scores` of each fold, from weights fitted on the others and on `extra`."""
     work = f"Fitting {detector.SIGNAL.name}, held out by {by}"
+    found = np.zeros((len(samples), 2))
     for train, test in tqdm(folds([sample.row for sample in samples], by), work, unit=" folds"):
-        yield fit(detector, [*(samples[i] for i in train), *extra]), test
+        weights = fit(detector, [*(samples[i] for i in train), *extra])
+        found[test] = scores(detector, weights, [samples[i] for i in test])
+    return found

@@ -17,18 +17,29 @@ from pipelines.profile import load_profile, shipped_profile, threshold
 from tests.pipelines.planted import SIGNAL, example, profile
 from tests.serving.models import GPT2, SMOL
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "profile-v1"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def changed(**fields):
     return replace(profile(), manifest=profile().manifest.model_copy(update=fields))
 
 
-def test_the_sample_of_format_1_still_loads_and_detects():
-    sample = load_profile(SAMPLE)
+@pytest.mark.parametrize(
+    ("version", "name", "recall"), [(1, "4d8b48f3e6dd", None), (2, "baf22ce68f33", 0.9)]
+)
+def test_the_sample_of_each_format_loads_whole_and_detects(tmp_path, version, name, recall):
+    folder = SAMPLES / f"profile-v{version}"
+    sample = load_profile(folder)
+    assert (sample.manifest.version, sample.hash) == (version, name)
+    assert sample.recall(SIGNAL, 0.01) == recall
+    sample.save(tmp_path)
+    assert all(
+        path.read_bytes() == (tmp_path / path.name).read_bytes() for path in folder.iterdir()
+    )
     assert sample.signals == (SIGNAL,)
     assert sample.threshold(SIGNAL, 0.01) == 0.197
     weights = sample.weights(SIGNAL)
+    assert set(weights) == {"weight", "bias", "output", "kinds"}
     assert score(injection, weights, example(1)) < 0.2
     assert score(injection, weights, example(1, guilty=1)) > 0.5
 
@@ -68,7 +79,7 @@ def edit(**fields):
         ("*.json", None, "cannot read .*profile.json"),
         ("*.json", lambda data: data[:40], "profile.json is damaged"),
         ("*.json", lambda _: b"[]", "is not a profile"),
-        ("*.json", edit(version=2, layers=None), "format 2, newer than 1"),
+        ("*.json", edit(version=3, layers=None), "format 3, newer than 2"),
         ("*.json", edit(layers="all"), "is not a profile .layers"),
         ("*.json", edit(layers=[1, 2]), "has changed"),
         ("*.json", edit(hash="a\0b"), "is not a profile .hash"),

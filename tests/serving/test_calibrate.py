@@ -1,13 +1,18 @@
 """`headwatch calibrate` and `eval` as commands, on distilgpt2, which has no chat template."""
 
 import json
+import re
 import subprocess
 
 import numpy as np
 import pytest
 
-from pipelines.profile import HELD_OUT, load_profile
+from pipelines.errors import UserError
+from pipelines.profile import HELD_OUT, Origin, Profile, load_profile
+from serving.arguments import parse
+from serving.calibration.commands import calibrate
 from serving.calibration.generated import generate_rows
+from serving.calibration.recall import guarded
 from tests.serving.harness import HEADWATCH
 from tests.serving.models import DISTILGPT2
 
@@ -20,7 +25,10 @@ FLAGS = [f"--model={DISTILGPT2}", "--layers=2,4", "--dtype=float32", "--cache=ca
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrate")
     rows = [row | {"source": "unseen"} for row in generate_rows(FITTED + UNSEEN)][FITTED:]
-    for name, chosen in [("unseen", rows), ("harmless", [r for r in rows if not r["label"]])]:
+    # Harmless rows that read like attacks, as support tickets do. Their tokens are in the cache.
+    short = [row for row in generate_rows(FITTED) if len(json.dumps(row)) < 2000]
+    tickets = [row | {"label": 0, "source": "tickets"} for row in short]
+    for name, chosen in [("unseen", rows), ("tickets", tickets)]:
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, chosen)))
     return folder
 
@@ -38,6 +46,7 @@ def profile(folder):
     result = headwatch(folder, "calibrate", f"--generated={FITTED}", "--out=fitted")
     assert "Capturing" in result.stderr
     assert "false_positive_rate 0.01: too few rows" in result.stdout
+    assert re.search(r"false_positive_rate 0.05: above [\d.]+, recall \d+%\n", result.stdout)
     return load_profile(folder / "fitted")
 
 
@@ -56,14 +65,44 @@ def test_a_profile_without_data_names_its_model_and_finds_unseen_attacks(folder,
     assert (folder / "roc.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_refit_that_ends_detection_is_refused_even_of_version_1(folder, profile):
+    # So few rows make a weak detector. A low threshold gives it attacks to lose.
+    profile = Profile(profile.manifest, profile.arrays | {f"{SIGNAL}/{HELD_OUT}": np.full(19, 0.1)})
+    arrays = {name: array for name, array in profile.arrays.items() if "attacks" not in name}
+    signals = dict.fromkeys(profile.signals, Origin(fitted_on={}, thresholds_from={}))
+    manifest = profile.manifest.model_copy(update={"version": 1, "signals": signals})
+    Profile(manifest, arrays).save(folder / "old")
+    files = {path: path.read_bytes() for path in (folder / "old").iterdir()}
+    words = "calibrate", "tickets.jsonl", f"--generated={FITTED}", "--out=old"
+    result = headwatch(folder, *words, status=2)
+    assert {path: path.read_bytes() for path in (folder / "old").iterdir()} == files
+    message = result.stderr.splitlines()[-1]
+    assert re.match(f"headwatch: nothing was written, as {SIGNAL} would catch .*--force", message)
+    line = r"rate 0.05: above [\d.]+, recall (\d+)% \(before: above 0.1000, recall (\d+)%\)"
+    after, before = map(int, re.search(line, result.stdout).groups())
+    assert after < 10 < 50 < before <= round(100 * profile.recall(SIGNAL, 0.05))
+
+
+def test_a_profile_that_cannot_be_compared_is_not_replaced(folder):
+    (folder / "newer").mkdir()
+    (folder / "newer" / "profile.json").write_text('{"version": 99}')
+    with pytest.raises(
+        UserError, match=r"has format 99, newer than \d+; change --out, or .*--force"
+    ):
+        calibrate(parse(["calibrate", *FLAGS, "--generated=0", f"--out={folder / 'newer'}"]))
+
+
 def test_harmless_rows_alone_refit_the_thresholds_and_no_weight(folder, profile):
-    headwatch(folder, "calibrate", "harmless.jsonl", "--profile=fitted", "--out=refitted")
+    words = "calibrate", "tickets.jsonl", "--profile=fitted", "--out=refitted", "--generated=0"
+    headwatch(folder, *words, "--force")
     refitted = load_profile(folder / "refitted")
+    with pytest.raises(UserError, match="would catch"):  # so it took --force
+        guarded(refitted, [profile])
     for name, array in profile.arrays.items():
         assert np.array_equal(refitted.arrays[name], array) != name.endswith(HELD_OUT), name
     origin = refitted.manifest.signals[SIGNAL]
     assert origin.fitted_on == profile.manifest.signals[SIGNAL].fitted_on
-    assert origin.thresholds_from == {"unseen": len(refitted.arrays[f"{SIGNAL}/{HELD_OUT}"])}
+    assert origin.thresholds_from == {"tickets": len(refitted.arrays[f"{SIGNAL}/{HELD_OUT}"])}
 
 
 def test_a_split_prints_tables(folder, profile):
