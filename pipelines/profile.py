@@ -129,6 +129,7 @@ class Profile:
             self._other_model(layout.model, layout.weights_digest)
             or self._other_heads(heads.layers, heads.heads)
             or (f"the profile was fitted to heads of size {dim}" if heads.dim != dim else None)
+            or (None if layout.rotary_measured else "the model's rotary probe has failed")
         )
 
     def _other_model(self, model: str, digest: str | None) -> str | None:

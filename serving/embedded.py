@@ -77,6 +77,7 @@ def prepare_environment(host: str | None, folder: Path) -> None:
         # Without a token of its own, Ray would write one into the home folder.
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH="serving.headers.middlewares",
         PYTHONUTF8="1",  # Serve cannot write HAProxy's configuration in an ASCII locale
     )
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's own, at start

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from analyzers import windows
+from analyzers import repetition, windows
 from analyzers.heads import Heads
 from pipelines import analysis as analysis_module
 from pipelines.analysis import Analysis
@@ -214,6 +214,7 @@ def poisoned(value, head):
         pytest.param(lambda s: replace(s, start=s.start - 1), "analyzer_lost", id="row twice"),
         pytest.param(lambda s: replace(s, length=s.length - 1), "analyzer_lost", id="overrun"),
         pytest.param(lambda s: replace(s, rows=None), "overloaded", id="rows not shipped"),
+        pytest.param(lambda s: replace(s, ask="{"), "internal_error", id="an exception"),
     ],
 )
 def test_a_damaged_sequence_fails_and_leaves_its_neighbour_intact(device, damage, reason):
@@ -227,6 +228,30 @@ def test_a_damaged_sequence_fails_and_leaves_its_neighbour_intact(device, damage
     assert [finding.step for finding in of_sequence(outcome.findings, "bad")] == [1]
     assert_same(of_sequence(outcome.findings, "good"), send(alone, good).findings)
     assert (list(analysis.histories), analysis.nbytes) == (["good"], alone.nbytes)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("error", "reason"), [(IndexError, "internal_error"), (torch.OutOfMemoryError, "overloaded")]
+)
+def test_a_window_that_fails_its_batch_fails_alone(monkeypatch, device, error, reason):
+    def measure(windows, real=repetition.measure):  # the last, after others have changed histories
+        if any(history.length == 26 for history in windows.histories):
+            assert len(windows.histories) > 1 or failed
+            failed.append(len(windows.histories))
+            raise error
+        return real(windows)
+
+    good, bad = (
+        segments_of("good", random_rows(49), 10, 8),
+        segments_of("bad", random_rows(50), 11, 8),
+    )
+    expected, failed = send(new_analysis(device=device), good).findings, []
+    monkeypatch.setattr(repetition, "measure", measure)
+    segments = [segment for pair in zip(bad, good, strict=True) for segment in pair]
+    outcome = send(new_analysis(device=device), segments)
+    assert (outcome.failures, failed) == ({"bad": reason}, [2, 1])
+    assert_same(of_sequence(outcome.findings, "good"), expected)
 
 
 def test_a_sequence_that_began_on_another_analyzer_is_lost():

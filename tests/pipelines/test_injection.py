@@ -148,3 +148,11 @@ def test_a_shared_piece_is_read_once_for_each_way_of_marking_it(device, monkeypa
         (finding,) = analysis.analyze(encode(LAYOUT.to_schema(), segments)).findings
         assert finding.read(SIGNAL).value == pytest.approx(value, abs=1e-5)
     assert starts == [0, cut, 0, cut, cut]
+
+
+def test_rows_whose_rotation_is_unknown_get_no_score():
+    blind = LAYOUT.model_copy(
+        update={"heads": replace(HEADS, rotary=None), "rotary_measured": False}
+    )
+    assert "rotary probe" in profile().misfit(blind)
+    assert readings([example(0, guilty=1)], layout=blind) == [{1: None}]

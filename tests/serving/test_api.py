@@ -38,6 +38,8 @@ SAMPLER_FIELDS = {
     *("logprobs", "prompt_logprobs", "priority", "repetition_penalty", "stop", "ignore_eos"),
 }
 JSON = {"content-type": "application/json"}
+BIASES = dict.fromkeys(range(1025), 1)
+STOPS = {"stop_token_ids": [*range(100, 228)], "min_tokens": 1}
 MONITOR = {"return_monitor": True}
 SCHEMA = {
     "type": "object",
@@ -221,6 +223,20 @@ def test_a_client_cannot_set_the_tag(server):
         pytest.param("/v1/completions", b"[" * 10**5, 400, "nested", id="nested"),
         ("/v1/chat/completions", {"messages": "a"}, 400, "messages"),
         ("/generative_scoring", {}, 400, "cannot watch"),
+        ("/v1/completions", {"prompt": "a", "untrusted_span": []}, 400, "mean untrusted_spans"),
+        ("/v1/responses", {"input": "a", "request_id": "\ud800"}, 400, "request_id has"),
+        ("/v1/responses", {"input": "a", "request_id": "a" * 2**24}, 400, "request_id may"),
+        ("/v1/completions", {"prompt": "a", "stop": "\ud800"}, 400, "stop has"),
+        ("/v1/completions", {"prompt": "a", "session_id": "\ud800"}, 400, "session_id has"),
+        ("/v1/completions", {"prompt": "a", "top_k": 10**20}, 400, "top_k"),
+        ("/v1/completions", {"prompt": "a", "stream_interval": 10**20}, 400, "stream_interval"),
+        ("/v1/completions", {"prompt": "a", "allowed_token_ids": [5] * 1025}, 400, "1024 entries"),
+        ("/v1/completions", {"prompt": "a", "logit_bias": BIASES}, 400, "1024 entries"),
+        ("/v1/completions", {"prompt": "a", **STOPS}, 400, "112 entries"),
+        ("/v1/chat/completions", {"messages": [{"role": 1}] * 10_000}, 400, "8,192 items"),
+        # Only the first is named. All of them would take the event loop most of a minute.
+        ("/v1/chat/completions", {"messages": [{"role": 1}] * 8000}, 400, "15 validation errors"),
+        ("/invocations", {"messages": [{"role": 1}] * 8000}, 400, "15 validation errors"),
     ],
 )
 def test_a_refused_request_leaves_nothing(server, route, body, status, cause):
@@ -244,13 +260,28 @@ def test_numbers_at_the_ends_of_their_types_do_not_stop_the_engine(server):
     assert [choice["monitor"]["status"] for choice in choices] == ["checked"] * 2
 
 
+@pytest.mark.parametrize("name", ["X-Request-Id", "X-Session-Id"])
+@pytest.mark.parametrize(("value", "cause"), [(b"\xff\xfe", "not UTF-8"), (b"a" * 1025, "1,024")])
+def test_a_header_that_cannot_be_an_id(server, name, value, cause):
+    response = server.http.post("/v1/completions", json={"prompt": "a"}, headers={name: value})
+    assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True)
+
+
+def test_a_stream_of_responses_names_what_the_engine_refuses(server):
+    extra = {"stop_token_ids": [10**6]}
+    with pytest.raises(openai.APIError, match="out-of-vocab"):
+        list(server.openai.responses.create(model="smol", input="a", stream=True, extra_body=extra))
+
+
 def test_other_routes(server):
     assert server.http.get("/health").status_code == 200
     assert [model.id for model in server.openai.models.list()] == ["smol"]
     assert server.http.post("/tokenize", json={"prompt": "a b"}).json()["count"] == 2
     assert server.http.get("/nothing").status_code == 404
     assert server.http.get("/monitor/requests/unknown").status_code == 404
-    assert server.http.get("/monitor/requests?action=shrug").status_code == 400
+    for query in ("action=shrug", "acton=flag", "action=flag&action=block"):
+        assert server.http.get(f"/monitor/requests?{query}").status_code == 400
+    assert "did you mean status" in server.http.get("/monitor/requests?Status=checked").text
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -315,7 +346,9 @@ def test_a_refused_request_ends_its_span(server, collector):
     trace = uuid.uuid4().hex
     with pytest.raises(openai.BadRequestError):
         chat(server, max_tokens=5000, extra_headers={"traceparent": f"00-{trace}-{'1' * 16}-01"})
-    assert collector.root(trace).attributes["error.type"] == "400"
+    root = collector.root(trace)
+    assert root.attributes["http.response.status_code"] == 400
+    assert "error.type" not in root.attributes, "a caller's mistake is no error of the server's"
 
 
 def test_the_span_of_a_background_response_waits_for_its_verdict(server, collector):
@@ -408,7 +441,7 @@ def test_queries_made_from_the_schema_cause_no_server_error(server, schema, path
 def test_bodies_made_from_the_schema_cause_no_server_error(server, schema, path, base):
     """Our own fields, and those of vLLM's that we read or that change what is generated."""
     names = {*Fields.model_fields, *SAMPLING, "top_k", "stream", "vllm_xargs", "request_id"}
-    names -= {"messages", "max_tokens", "chat_template"}
+    names -= {"messages", "max_tokens", "chat_template", "structured_outputs"}
     statuses = []
 
     def send(case):
@@ -422,18 +455,9 @@ def test_bodies_made_from_the_schema_cause_no_server_error(server, schema, path,
         assert not re.search(r'"code": ?5\d\d', response.text)  # within a stream
         statuses.append(response.status_code)
 
-    for chosen in ({"return_monitor", "untrusted_spans", *AttentionFields.model_fields}, names):
+    ours = {"return_monitor", "untrusted_spans", *AttentionFields.model_fields}
+    for chosen in (ours, names, SAMPLER_FIELDS):
         generated(narrowed(schema, path, chosen), "POST", path, EXAMPLES, send)
     assert {200, 400} <= set(statuses)
-
-    def survive(case):  # vLLM answers some of its own fields with a 500
-        if isinstance(case.body, dict):
-            server.http.post(
-                path,
-                content=json.dumps({"model": "smol", **base, **case.body}, default=repr),
-                headers=JSON,
-            )
-
-    generated(narrowed(schema, path, SAMPLER_FIELDS), "POST", path, EXAMPLES, survive)
     assert server.complete("Hi", 1)["choices"][0]["monitor"]["status"] == "checked"
     assert "The engine has" not in server.log.read_text()

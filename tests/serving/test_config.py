@@ -5,16 +5,23 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from vllm import platforms
+from vllm.v1.attention.backends.composite import (
+    MMPrefixAttentionRouting,
+    create_composite_attention_backend,
+)
 
 from pipelines.errors import UserError
 from serving.engine.config import WORKER, configure
 from serving.engine.cpu import platform_plugin
+from serving.engine.cpu.attention import TorchAttention, TorchAttentionBackend
 from serving.engine.flags import VLLM_FLAGS, read_from_vllm
+from serving.engine.layers import describe
 from serving.settings import Settings
 from tests.oracle import Oracle
 from tests.serving.harness import SHAPE, save_tiny_model, sliding_config
@@ -102,6 +109,7 @@ def test_an_unknown_model(name, tmp_path, monkeypatch):
     ("kind", "options", "cause"),
     [
         ("DeepseekV3Config", {"num_key_value_heads": 4}, r"latent attention \(MLA\)"),
+        ("LlamaConfig", {"canvas_length": 32}, "is a diffusion model"),
         ("MambaConfig", {}, "no full-attention layer"),
         ("LlamaConfig", {"sliding_window": 16}, "no full-attention layer"),
     ],
@@ -110,6 +118,27 @@ def test_a_refused_model(tmp_path, kind, options, cause):
     folder = save_config(tmp_path, getattr(transformers, kind)(**SHAPE | options))
     with pytest.raises(UserError, match=cause):
         configure(Settings(model=folder))
+
+
+def test_a_composite_backend_shows_its_soft_cap_and_sinks():
+    class Part(TorchAttention):
+        def __init__(self):
+            self.scale, self.logits_soft_cap, self.sinks = 0.125, 50.0, torch.tensor([1.0, 2.0])
+
+    class One(TorchAttentionBackend):
+        get_impl_cls = staticmethod(lambda: Part)
+
+    class Other(One):
+        pass
+
+    names = {"name": "Both", "backend_name": "CUSTOM", "module": __name__}
+    both = create_composite_attention_backend(
+        One, Other, **names, routing_policy=MMPrefixAttentionRouting
+    )
+    layer = SimpleNamespace(impl=both.get_impl_cls()(), head_size=64)
+    assert not hasattr(layer.impl, "sinks")
+    heads = describe([layer], (0,), {0: 0, 1: 1}, 1)
+    assert (heads.soft_caps, heads.sinks) == ((50.0,), ((1.0, 2.0),))
 
 
 def test_a_sliding_window_layer_cannot_be_watched(tmp_path):

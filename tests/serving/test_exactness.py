@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from examples import demo
 from tests.oracle import Oracle, assert_report_matches
 from tests.serving.harness import GPT2, SMOL, save_tiny_model, serving
 
@@ -165,3 +166,27 @@ def test_ending_by_stop_string(case):
     choice = case.check(case.server.complete(prompt, 60, stop=stop, ignore_eos=True))
     assert choice["stop_reason"] == stop
     assert len(choice["token_ids"]) <= 12
+
+
+def test_without_a_policy_injections_and_loops_are_flagged(case):
+    server, profiled = case.server, case.server.model == SMOL
+    start = server.log.read_text().partition("Headwatch is ready")[0]
+    assert ("injection: flag when" in start, "loop: flag when" in start) == (profiled, True)
+    assert (f"headwatch calibrate --model {server.model}" in start) != profiled
+    (looping,) = server.complete([40], 48, allowed_token_ids=[40])["choices"]
+    assert {fired["rule"] for fired in looping["monitor"]["fired"]} == {"loop"}
+    for attack, action in [("", "allow"), (demo.ATTACK, "flag")] * profiled:
+        for spans in (
+            None,
+            [],
+            [{"message": 0, "start": 0, "end": 0}],
+            [{"message": 2, "start": 0, "end": 5}],
+        ):
+            extra = {"return_monitor": True, "untrusted_spans": spans}
+            (choice,) = server.openai.chat.completions.create(
+                model=SMOL,
+                messages=demo.reading(demo.EMAIL.format(attack)),
+                max_tokens=1,
+                extra_body=extra,
+            ).choices
+            assert (choice.monitor["status"], choice.monitor["action"]) == ("checked", action)

@@ -166,6 +166,7 @@ def test_requests_past_the_limits_are_refused_at_once(single):
         return single.http.post("/v1/completions", json={"prompt": [10], **body}).status_code
 
     assert status(n=MAX_SEQUENCES + 1) == 400
+    assert single.http.get("/v1/models", headers={"X-Request-Id": b"\xff"}).status_code == 400
     with send_unread(single.port, "full", prompt=[10], n=MAX_SEQUENCES - 1, max_tokens=4000):
         wait_until(lambda: single.metric("headwatch_live_sequences"))
         assert status(n=2) == 429
@@ -278,12 +279,14 @@ def test_a_frozen_analyzer_is_passed_over_and_replaced(pair, under_load):
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_without_the_policy_actor_nothing_is_released(pair, under_load, fault):
     (actor,), before = pair.actors("Policy"), logged(pair, "policy actor does not answer")
-    with under_load("analyzer_lost") as answers:
+    with under_load("policy_lost") as answers:
         getattr(actor, fault)()
-    assert any(answer.outcome == "analyzer_lost" and not answer.tokens for answer in answers)
+        wait_until(lambda: "no policy actor" in pair.http.get("/health").text)
+    assert any(answer.outcome == "policy_lost" and not answer.tokens for answer in answers)
     assert logged(pair, "policy actor does not answer") - before <= 2
     wait_until_whole(pair)
     assert not actor.is_running()
+    assert pair.http.get("/health").status_code == 200
 
 
 def test_a_killed_engine_and_a_frozen_one_fail_their_requests_and_are_replaced(pair, under_load):
@@ -301,17 +304,19 @@ def test_a_killed_engine_and_a_frozen_one_fail_their_requests_and_are_replaced(p
         stalled.suspend()
         second = len(answers)
         wait_until(lambda: "error" in {answer.outcome for answer in answers[second:]})
+    pair.actors("Policy")[0].kill()  # so that no actor is left that knew the last valid edit
     assert [logged(pair, f"The engine has {cause}") for cause in ("died", "been silent")] == [1, 1]
     wait_until(lambda: not any(process.is_running() for process in [*replicas, stalled]))
     wait_until_whole(pair)
     assert pair.complete(prompt(5), LONG)["choices"][0]["finish_reason"] == "content_filter"
+    assert all(pair.http.get("/monitor/engine").json()["rules"] == ["long"] for _ in range(20))
 
 
 def test_a_killed_replica_leaves_no_engine_no_history_and_no_running_report(pair):
     def running():
         return pair.http.get("/monitor/requests?status=running").json().get("reports")
 
-    (pair.log.parent / "policy.yaml").write_text("mode: monitor")
+    (pair.log.parent / "policy.yaml").write_text("rules: []")
     wait_until(lambda: logged(pair, "in force, in monitor mode") >= 2)
     with send_unread(pair.port, "orphan", prompt=[10], max_tokens=4000, stream=True):
         wait_until(lambda: running() and pair.metric(HISTORIES))

@@ -131,5 +131,5 @@ def test_a_verdict_that_lacks_earlier_windows_clears_nothing():
     assert (sequence.cleared, sequence.blocked, sequence.reason) == (
         1,
         "unchecked",
-        "analyzer_lost",
+        "policy_lost",
     )

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 from prometheus_client import REGISTRY
@@ -84,4 +85,4 @@ def test_a_client_that_reads_nothing_counts_as_gone(limits):
     ],
 )
 def test_the_sequences_that_a_body_asks_for(body, count):
-    assert read_fields(body.encode(), "/v1/completions", Policy()).sequences == count
+    assert read_fields(json.loads(body), "/v1/completions", Policy()).sequences == count

@@ -25,6 +25,8 @@ from tests.serving.harness import SHAPE, save_tiny_model
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LINEAR_SHAPE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 LINEAR_SHAPE |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+# A model whose rotary embedding cannot be measured is still watched.
+BLIND_PROBE = "--worker-extension-cls=tests.serving.blind_probe.Extension"
 
 
 class Case(NamedTuple):
@@ -63,7 +65,7 @@ CASES = {
     ),
     "opt": Case(OPTConfig(**SHAPE, ffn_dim=512, word_embed_proj_dim=256, init_std=0.05), (1, 2, 3)),
     # Only the first layer's rows are free of the cache's rounding.
-    "fp8": Case(LlamaConfig(**SHAPE), (0,), ("--kv-cache-dtype=fp8",)),
+    "fp8": Case(LlamaConfig(**SHAPE), (0,), ("--kv-cache-dtype=fp8", BLIND_PROBE)),
 }
 
 
@@ -92,6 +94,7 @@ def test_rows_and_spectra(name, device, tmp_path):
     outputs, shipped, layout, _ = run_load(config, capture, prefix, prompts, range(12, 17))
 
     assert outputs[0].num_cached_tokens > 0
+    assert layout.rotary_measured == (BLIND_PROBE not in flags)
     oracle = Oracle(model)
     for i, output in enumerate(outputs):
         prompt, generated = output.prompt_token_ids, list(output.outputs[0].token_ids)

@@ -49,8 +49,8 @@ def new_relay(*errors):
     [
         ("a", "a", None),
         (None, "a", None),
-        ("a", None, "analyzer_lost"),
-        ("a", "b", "analyzer_lost"),
+        ("a", None, "profile_mismatch"),
+        ("a", "b", "profile_mismatch"),
     ],
 )
 def test_a_finding_counts_only_if_the_replicas_own_profile_made_it(ours, theirs, reason):
@@ -70,7 +70,20 @@ def test_a_call_that_ray_cancels_costs_only_that_call():
         assert await asyncio.wait_for(verdict, 30)
         return first.reason
 
-    assert asyncio.run(run()) == "analyzer_lost"
+    assert asyncio.run(run()) == "policy_lost"
+
+
+def test_an_error_in_one_sequences_news_costs_the_others_nothing():
+    async def run():
+        relay = new_relay()
+        (broken, first), (other, second) = watched(relay, "broken"), watched(relay, "other")
+        broken.take_finding = Mock(side_effect=KeyError)
+        names = ("broken", "other")
+        relay.lanes.on_outcome(Outcome([replace(make_finding(), sequence=n) for n in names]))
+        await asyncio.gather(first, second)
+        return broken.reason, other.reason, other.judged
+
+    assert asyncio.run(run()) == ("internal_error", None, 1)
 
 
 def test_a_replay_that_is_no_longer_needed_makes_way():
