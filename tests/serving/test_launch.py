@@ -186,7 +186,7 @@ with scratch_folder() as folder:
                 stopped.join(60)
                 assert stopped.exitcode == -15
 
-        serve.start(http_options={"port": free_ports(1)[0]})
+        serve.start(http_options={"host": "127.0.0.1", "port": free_ports(1)[0]})
         serve.run(Replica.bind())
         print("ready", flush=True)
         time.sleep(600)
@@ -205,7 +205,11 @@ def test_a_killed_command_leaves_no_engine_and_no_proxy(folder):
         assert "haproxy" in names
         ray_folder = names["raylet"].cwd()
         agents = {names["ray::DashboardAgent"], names["ray::RuntimeEnvAgent"]}  # they take a minute
-        process.kill()
+        # A busy worker ends with Ray before it has ended its children. An idle one would not.
+        workers = set(names["raylet"].children()) - agents
+        for each in (process, names["raylet"], *workers):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
         process.wait()
         try:
             wait_until(lambda: alive(set(descendants) - agents) == [], 30)
