@@ -46,7 +46,7 @@ class BodyReader:
         try:
             data = json.loads(body)  # as vLLM's routes will
         except RecursionError:
-            raise _too_deep("The request") from None
+            raise _too_deep(None) from None
         except ValueError:
             return {}
         fields = data if isinstance(data, dict) else {"body": data}
@@ -83,13 +83,13 @@ class _Walk:
     def __init__(self, takes_media: bool) -> None:
         self.takes_media = takes_media
         self.values = self.characters = 0
-        self.field = "The request"
+        self.field: str | None = None  # of the body's own, that is being visited
 
     def through(self, fields: dict[str, Any]) -> int:
         """Returns how many characters of text there are."""
         self._count(fields)
         for name, value in fields.items():
-            self.field = "The request"
+            self.field = None
             self._take_text(name, "")
             self.field = name[:100]
             values, characters = self.values, self.characters
@@ -150,7 +150,7 @@ class _Walk:
             raise self._refusal(f"has {code}, which is half of a surrogate pair") from None
 
     def _refusal(self, problem: str) -> Refusal:
-        return Refusal(400, f"{self.field} {problem}.", self.field)
+        return Refusal(400, f"{self.field or 'The request'} {problem}.", self.field)
 
 
 def _depth(value: Any) -> int:
@@ -163,5 +163,6 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def _too_deep(what: str) -> Refusal:
-    return Refusal(400, f"{what} is nested more than {MAX_DEPTH} levels deep.")
+def _too_deep(field: str | None) -> Refusal:
+    message = f"{field or 'The request'} is nested more than {MAX_DEPTH} levels deep."
+    return Refusal(400, message, field)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.forward_context import set_forward_context
@@ -35,7 +36,12 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     try:
         for layer in layers:
             layer.impl.forward = record
-        with set_forward_context(None, worker.vllm_config, len(positions), skip_compiled=True):
+        each = np.ones(len(positions), np.int32)
+        with (
+            # Layers that can take adapters must be told that these tokens have none.
+            worker.model_runner.maybe_select_dummy_loras(worker.lora_config, each),
+            set_forward_context(None, worker.vllm_config, len(positions), skip_compiled=True),
+        ):
             worker.get_model()(input_ids=tokens, positions=places, intermediate_tensors=None)
     finally:
         for layer, forward in zip(layers, originals, strict=True):

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -169,8 +169,11 @@ class Server(Client):
 
     def actors(self, deployment):
         title = f"ServeReplica:headwatch:{deployment}"
-        children = self.process.children(recursive=True)
-        return [p for p in children if p.status() != "zombie" and title in "".join(p.cmdline())]
+        found = []
+        for child in self.process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [child] * (title in "".join(child.cmdline()))
+        return found
 
     def stop(self, number):
         descendants = self.process.children(recursive=True)

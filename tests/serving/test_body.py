@@ -30,9 +30,9 @@ REFUSED = {
     "request_id may have 1,024 characters": {"request_id": "a" * 1025},
     "cache_salt may have 1,024 characters": {"cache_salt": "a" * 2**24},
     "bad_words may have 1,024 characters": {"bad_words": ["a" * 1025]},
-    r"request_id has \\ud800": {"request_id": "\ud800"},
-    r"messages has \\udc00": {"messages": [{"a\udc00": 1}]},
-    r"The request has \\ud800": {"\ud800": 1},
+    r"request_id has \ud800": {"request_id": "\ud800"},
+    r"messages has \udc00": {"messages": [{"a\udc00": 1}]},
+    r"The request has \ud800": {"\ud800": 1},
     "top_p has a number that is not finite": {"top_p": float("inf")},
     "messages may have 8,192 items": {"messages": [{"role": 1}] * 10_000},
     "131,072 values": {"messages": [[{"role": 1}] * 8000] * 20},
@@ -55,9 +55,10 @@ def test_a_large_request_passes(name):
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_request_past_a_limit_is_refused_by_name(cause):
-    with pytest.raises(Refusal, match=cause) as caught:
+    with pytest.raises(Refusal) as caught:
         READER.read(json.dumps(REFUSED[cause]).encode())
-    assert caught.value.response().status_code in (400, 413)
+    status, message, _ = caught.value.args
+    assert (status in (400, 413), cause in message) == (True, True), message
 
 
 def test_the_limit_on_text_follows_the_model():

@@ -17,7 +17,7 @@ from vllm.v1.attention.backends.composite import (
 )
 
 from pipelines.errors import UserError
-from serving.engine.config import WORKER, configure
+from serving.engine.config import WORKER, _refuse_model, configure
 from serving.engine.cpu import platform_plugin
 from serving.engine.cpu.attention import TorchAttention, TorchAttentionBackend
 from serving.engine.flags import VLLM_FLAGS, read_from_vllm
@@ -109,7 +109,6 @@ def test_an_unknown_model(name, tmp_path, monkeypatch):
     ("kind", "options", "cause"),
     [
         ("DeepseekV3Config", {"num_key_value_heads": 4}, r"latent attention \(MLA\)"),
-        ("LlamaConfig", {"canvas_length": 32}, "is a diffusion model"),
         ("MambaConfig", {}, "no full-attention layer"),
         ("LlamaConfig", {"sliding_window": 16}, "no full-attention layer"),
     ],
@@ -118,6 +117,15 @@ def test_a_refused_model(tmp_path, kind, options, cause):
     folder = save_config(tmp_path, getattr(transformers, kind)(**SHAPE | options))
     with pytest.raises(UserError, match=cause):
         configure(Settings(model=folder))
+
+
+def test_a_diffusion_model_is_refused(model):
+    """On a CPU vLLM refuses one itself, so the model becomes one after vLLM has looked."""
+    config = configure(Settings(model=model)).vllm
+    config.model_config.hf_config.canvas_length = 32
+    del config.model_config.is_diffusion  # which is cached
+    with pytest.raises(UserError, match="is a diffusion model"):
+        _refuse_model(config)
 
 
 def test_a_composite_backend_shows_its_soft_cap_and_sinks():

@@ -49,7 +49,7 @@ def test_each_request_reaches_the_engine_before_the_next_begins(waits):
         events.append(f"{name} generates")
         yield await asyncio.Future()
 
-    vllm = Mock(generate=generate, model_config=Mock(is_encoder_decoder=False))
+    vllm = Mock(generate=generate, model_config=Mock(is_encoder_decoder=False, max_model_len=99))
     engine = WatchedEngine(vllm, Mock(), 32, {}, Mock())
 
     async def app(scope, *_):
