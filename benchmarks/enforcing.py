@@ -11,7 +11,7 @@ from results import spread
 
 from pipelines.policy import load_policy
 
-NO_RULES = "rules: []"  # as without a policy
+NO_RULES = "rules: []"
 RULES = "rules: [{name: never, signal: svd.sigma1, below: 0, action: block}]"  # holds each window
 DECIMALS = {"first_token_ms": 0, "mean_gap_ms": 1, "longest_gap_ms": 0, "tokens_per_second": 0}
 

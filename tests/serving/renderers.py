@@ -111,7 +111,10 @@ class Renderer:
 
     def render(self, body, route="chat", roles=DEFAULT_ROLES, spans=(), suffice=False, **options):
         """The prompt's tokens, and their marks unless `roles` is None."""
+        prompt = self.prompt(body, route, roles, spans, suffice, **options)
+        return prompt["prompt_token_ids"], None if roles is None else prompt[MARKS]()
 
+    def prompt(self, body, route="chat", roles=DEFAULT_ROLES, spans=(), suffice=False, **options):
         async def render():
             named = [Span(message=n, start=start, end=end) for n, start, end in spans]
             trust = None if roles is None else Trust(roles, named, suffice)
@@ -132,8 +135,7 @@ class Renderer:
             limits = request.build_tok_params(self.config.model_config)
             return (await self.online.render_chat(request, tok_params=limits))[1][0]
 
-        prompt = LOOP.run_until_complete(render())
-        return prompt["prompt_token_ids"], None if roles is None else prompt[MARKS]()
+        return LOOP.run_until_complete(render())
 
     def messages_of(self, body):
         """What vLLM stores of a request to /v1/responses."""

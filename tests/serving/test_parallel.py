@@ -140,7 +140,7 @@ def test_enforce_mode_keeps_back_held_steps_and_refuses_biases(server):
     biased = {"prompt": "w10", "attention_biases": {"0": {"0": 1}}}
     refusal = server.http.post("/v1/completions", json=biased)
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "attention_biases")
-    adopt(server, "mode: enforce\nallow_attention_biases: true")
+    adopt(server, "mode: enforce\nallow_attention_biases: true\nrules: []")
     assert server.http.post("/v1/completions", json=biased).status_code == 200
 
 

@@ -1,5 +1,6 @@
 """The marks of a prompt's tokens, from vLLM's real renderers and real chat templates."""
 
+import asyncio
 import base64
 import io
 import json
@@ -9,14 +10,22 @@ from collections import Counter
 from copy import deepcopy
 from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock
 
 import pytest
+from opentelemetry.trace import NoOpTracer
 from PIL import Image
+from vllm import SamplingParams
 
 from analyzers.syntax import DOCUMENT, OWN
 from pipelines.errors import UserError
+from pipelines.policy import Policy
+from serving.engine.client import WatchedEngine
+from serving.fields import Fields
 from serving.marks import Passage
+from serving.request import CURRENT, WatchedRequest
 from serving.untrusted import Source, Span, check_spans
+from tests.pipelines.planted import profile
 from tests.serving.renderers import KINDS, Renderer
 
 CALL = {"id": "call00001", "type": "function", "function": {"name": "notes", "arguments": "{}"}}
@@ -391,6 +400,33 @@ def test_text_around_images_keeps_its_marks(renderer, images):
     assert model.read(body) == (RESULT, QUESTION + "And this?")
     cut = body | {"truncate_prompt_tokens": len(tokens) - 3}
     assert model.read(cut) == (RESULT, QUESTION + "And this?")
+
+
+@pytest.mark.parametrize("shown", [False, True])
+def test_an_image_makes_a_prompt_unreadable_under_m_rope(renderer, images, shown):
+    model = renderer("vision")
+    prompt = model.prompt(with_images(images.inline) if shown else CHAT)
+
+    async def begin():
+        async def generate(*_):
+            yield await asyncio.Future()
+
+        vllm = Mock(generate=generate, model_config=model.config.model_config)
+        terms = Fields(), Policy(), profile(), (None, [], False)
+        CURRENT.set(
+            request := WatchedRequest({"path": "/", "headers": []}, NoOpTracer(), "m", *terms)
+        )
+        outputs = WatchedEngine(vllm, Mock(), 32, {}, None).generate(prompt, SamplingParams(), "id")
+        first = asyncio.ensure_future(anext(outputs))
+        await asyncio.wait(
+            [first, asyncio.create_task(request.through.wait())], return_when="FIRST_COMPLETED"
+        )
+        return request.sequences[0].subject
+
+    subject = asyncio.run(begin())
+    assert (subject.unread, subject.profile) == (
+        ("unreadable", None) if shown else (None, profile().hash)
+    )
 
 
 def test_no_media_is_fetched_unless_its_domain_is_allowed(renderer, images):
