@@ -17,6 +17,7 @@ MAX_DEPTH = 100
 MAX_VALUES = 2**17  # a list of whole numbers, such as token ids, counts as one
 MAX_ITEMS = 8192  # of each of LISTS, which vLLM is slow to validate
 MIN_TEXT, TEXT_A_TOKEN = 2**22, 16  # characters; the limit is the larger
+MAX_SHARED = 2**20
 CHARACTERS_AN_ID = 4  # which a token id counts as
 MAX_FORMAT_VALUES, MAX_FORMAT_TEXT = 2**14, 2**18  # of each of FORMATS, which become a grammar
 # These are counted before anything is parsed, within strings too.
@@ -37,7 +38,7 @@ class BodyReader:
     max_length: int  # the model's context, in tokens
     takes_media: bool
 
-    def read(self, body: bytes) -> dict[str, Any]:
+    def read(self, body: bytes, path: str) -> dict[str, Any]:
         """Empty if it is no JSON object: vLLM then refuses it."""
         brackets = sum(map(body.count, (b"[", b"{", b":")))
         if brackets > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
@@ -56,10 +57,20 @@ class BodyReader:
         for name in IDS:
             if isinstance(text := fields.get(name), str) and len(text) > MAX_ID:
                 raise Refusal(400, f"{name} may have {MAX_ID:,} characters at most.", name)
-        most = max(MIN_TEXT, TEXT_A_TOKEN * self.max_length * count_prompts(fields))
+        most = text_limit(self.max_length * count_prompts(fields, path))
         if _Walk(self.takes_media).through(fields) > most:
             raise Refusal(413, f"The request has over {most:,} characters of text: send less.")
+        if path.endswith("/batch"):  # whose other fields are copied for each conversation
+            (shared := _Walk(False)).through(fields | {"messages": None})
+            size = shared.values + shared.characters // CHARACTERS_AN_ID
+            if size * count_prompts(fields, path) > MAX_SHARED:
+                limit = f"{MAX_SHARED:,} values or tokens' worth, times the conversations"
+                raise Refusal(413, f"The fields beside a batch's messages may have {limit}.")
         return data if isinstance(data, dict) else {}
+
+
+def text_limit(tokens: int) -> int:
+    return max(MIN_TEXT, TEXT_A_TOKEN * tokens)
 
 
 def check_id_headers(headers: Headers) -> None:
@@ -68,13 +79,12 @@ def check_id_headers(headers: Headers) -> None:
             raise Refusal(400, f"The header {name} may have {MAX_ID:,} characters at most.")
 
 
-def count_prompts(fields: dict[str, Any]) -> int:
-    return max(_count(fields.get("prompt"), str | list), _count(fields.get("messages"), list))
-
-
-def _count(prompts: Any, kind: Any) -> int:
-    several = isinstance(prompts, list) and prompts and isinstance(prompts[0], kind)
-    return len(prompts) if several else 1
+def count_prompts(fields: dict[str, Any], path: str) -> int:
+    prompts = fields.get("messages" if path.endswith("/batch") else "prompt")
+    takes = path.endswith(("/batch", "/v1/completions", "/v1/completions/render", "/invocations"))
+    if takes and isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
+        return len(prompts)
+    return 1
 
 
 class _Walk:

@@ -33,6 +33,7 @@ class Fields(BaseModel):
     stream: Any = None
     structured_outputs: dict | None = None  # vLLM fails on anything else
     _attention: AttentionFields = PrivateAttr()
+    _prompts: int = PrivateAttr(1)
 
     @property
     def attention(self) -> AttentionFields:
@@ -42,8 +43,7 @@ class Fields(BaseModel):
     def sequences(self) -> int:
         """How many it asks for. Where that is not clear, vLLM refuses the request."""
         nested = self.sampling_params if isinstance(self.sampling_params, dict) else {}
-        prompts = count_prompts({"prompt": self.prompt, "messages": self.messages})
-        return prompts * max(_whole(self.n), _whole(nested.get("n")))
+        return self._prompts * max(_whole(self.n), _whole(nested.get("n")))
 
     @property
     def spannable(self) -> list[Message]:
@@ -88,7 +88,7 @@ def read_fields(data: dict[str, Any], path: str, policy: Policy) -> Fields:
         raise Refusal(400, f"{name} must be {form}.", name) from None
     if fields.use_beam_search:
         raise Refusal(400, "Headwatch cannot watch beam search; use n instead.", "use_beam_search")
-    fields._attention = read_attention_fields(data)
+    fields._attention, fields._prompts = read_attention_fields(data), count_prompts(data, path)
     if (wanted := fields.attention.wanted) and not has_extras(path):
         raise Refusal(400, f"Only /v1/chat/completions and /v1/completions take {wanted}.", wanted)
     if policy.enforces:

@@ -91,7 +91,7 @@ class Gateway:
                     return unread.pop() if unread else await receive()
 
                 answer: Send = partial(send_in_time, send)
-                data = self.reader.read(body)
+                data = self.reader.read(body, path)
                 if path in TOKENIZING and data.get("return_texts"):
                     tokenizer = scope["app"].state.engine_client.renderer.tokenizer
                     answer = Editor(answer, partial(add_texts, tokenizer, data))

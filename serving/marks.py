@@ -5,6 +5,7 @@ the prompt itself, and so nothing has to be searched for.
 """
 
 import json
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -16,10 +17,12 @@ from analyzers.syntax import DOCUMENT, OWN, TRUSTED
 from serving.texts import Tokenized
 from serving.untrusted import Brackets, Source, Text
 
-# How templates write a text, if not as it is: as a JSON string in two ways, or as Python does.
+# How templates write a text, if not as it is: as a JSON string in two ways, as a comment, as
+# Harmony does with descriptions, or as Python would.
 ESCAPES: tuple[Callable[[str], str], ...] = (
     lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
     lambda text: json.dumps(text)[1:-1],
+    lambda text: text.replace("\n", "\n// "),
     lambda text: repr(text)[1:-1],
 )
 STRICTNESS = np.argsort([TRUSTED, OWN, DOCUMENT])  # by mark
@@ -120,9 +123,16 @@ def _trace(text: Text, number: int, expected: str, at: int, stretch: str, out: n
     first, end = len(characters) - len(characters.lstrip()), len(characters.rstrip())
 
     def reach(escape: Callable[[str], str]) -> range:
-        before = expected.endswith(escape(characters[:first]), 0, at)
-        after = expected.startswith(escape(characters[end:]), at + len(stretch))
-        return range(0 if before else first, len(characters) if after else end)
+        """A template may trim some of the spaces, and keep the others."""
+
+        def lacks_after(stop: int) -> bool:
+            return not expected.startswith(escape(characters[end:stop]), at + len(stretch))
+
+        def has_before(start: int) -> bool:
+            return expected.endswith(escape(characters[start:first]), 0, at)
+
+        stop = bisect(range(len(characters) + 1), False, end, key=lacks_after) - 1
+        return range(bisect(range(first), False, key=has_before), stop)
 
     fitting: Iterator = (each for each in (str, *ESCAPES) if each(characters[first:end]) == stretch)
     if (first, end) == (0, len(characters)):  # the first that fits will do

@@ -55,7 +55,7 @@ class WatchedRequest:
         if profile or recorded:
             spans = fields.untrusted_spans or ()
             self.trust = Trust(policy.untrusted_roles, spans, policy.allow_untrusted_spans)
-        self.watch_calls: Callable[[list[int]], Any] | None = None  # if a block could cut a call
+        self.watch_calls: Callable[..., Any] | None = None  # if a block could cut a call
         self.plan, self.biases, self.steerable = wishes
         self.wants_reports = bool(fields.return_monitor)
         # Responses knows one way to be incomplete. `serving.engine.server` corrects its reason.

@@ -4,6 +4,7 @@
 template then carries them to wherever it puts that text, where `serving.marks` finds them.
 """
 
+import json
 import re
 import secrets
 from collections import defaultdict
@@ -26,10 +27,12 @@ MARKS = {"user": OWN, "system": OWN, "developer": OWN}  # these roles are there 
 
 TEXT_KEYS = ("content", "output", "text")  # which lead to the text that spans count in
 PROSE_KEYS = (*TEXT_KEYS, "description", "reasoning", "refusal", "thinking")
-# Under any other key, a single word may be a name or a type that the template goes by.
-PROSE = re.compile(r"[^!-~]")
+# Under any other key, one short word may be a name or a type that the template goes by.
+WORD, NAME = re.compile(r"[!-~]{0,32}"), re.compile(r"[!-~]{0,64}")
+OPAQUE_KEYS = ("id", "url", "data", "embeds", "signature")  # how those of a message's data end
+MAX_TEXTS = 2**15  # past these, a call's arguments are bracketed whole
 ROLE_NAME = re.compile(r"[A-Za-z0-9]{1,16}")  # templates print a role as it comes
-JSON_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)("?)')
+JSON_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
 
 
 class Span(BaseModel, frozen=True, extra="forbid", strict=True):
@@ -102,15 +105,16 @@ class _Reading:
 
 
 class Brackets:
-    """The brackets make a JSON list of three, as some templates parse a tool's result.
+    """The brackets are numbers, which no way of escaping changes.
 
-    They are numbers, which no way of escaping changes.
+    Some templates parse a tool's result. So JSON stays JSON, as a list of three, and all else not.
     """
 
     def __init__(self, trust: Trust) -> None:
         self.trust = trust
         self.texts: list[Text] = []
         self.nonce = 10**15 + secrets.randbelow(9 * 10**15)
+        self.keys: dict[tuple[str, int], str] = {}  # one pair for each, as `required` repeats them
         self.spans = defaultdict(list)
         for span in trust.spans:
             self.spans[span.message].append(span)
@@ -120,21 +124,18 @@ class Brackets:
 
         A template may cut off one of a pair. The other then reaches to the next.
         """
-        nonce, opened = str(self.nonce), None
-        first, *parts = rendered.split(nonce)
-        for part in parts:
-            number, closing = re.match(r"(\d*?)([01]?)(?!\d)", part).groups()  # type: ignore[union-attr]
-            known = int(number) if number and int(number) < len(self.texts) else None
-            closed = known if closing == "1" else None
-            before, after = (", ", "]") if closing == "1" else ("[", ", ")
-            yield first.removesuffix(before), {opened, closed} - {None}  # type: ignore[misc]
-            first = part[len(number + closing) :].removeprefix(after)
-            opened = None if closing == "1" else known
-        yield first, {opened} - {None}  # type: ignore[misc]
+        pair = rf"[\[(]{self.nonce}(\d+)0, |, {self.nonce}(\d+)1[])]"
+        start, opened = 0, set[int]()
+        for bracket in re.finditer(pair, rendered):
+            opening, closing = ({int(number)} if number else set() for number in bracket.groups())
+            yield rendered[start : bracket.start()], opened | closing
+            start, opened = bracket.end(), opening
+        yield rendered[start:], opened
 
     def request(self, request: Any) -> Any:
         """A copy of one of vLLM's chat, Responses or Anthropic requests."""
-        given, trust = dict(request), self.trust
+        given = {name: getattr(request, name) for name in type(request).model_fields}
+        trust = self.trust
         marks = dict.fromkeys(("system", "instructions"), trust.mark("system"))
         marks |= {"tools": trust.of_tools, "documents": trust.mark("tool")}
         marks |= {"chat_template_kwargs": trust.mark("user"), "kv_transfer_params": TRUSTED}
@@ -174,7 +175,7 @@ class Brackets:
         """`reading` is given as long as the keys so far lead to a message's text."""
         if isinstance(value, str):
             return self._string(value, path, key, mark, reading)
-        if isinstance(value, list):
+        if isinstance(value, list) and {*map(type, value)} != {int}:
             return [self._copy(v, f"{path}[{i}]", key, mark, reading) for i, v in enumerate(value)]
         if isinstance(value, BaseModel):
             return value.model_copy(update=self._copy(dict(value), path, key, mark, reading))
@@ -206,16 +207,29 @@ class Brackets:
             return self._wrap(text, reading.source, start, marks)
         if not mark or type(text) is not str:  # Harmony's roles are an enumeration
             return text
-        if key == "arguments":  # of a call, which must stay a JSON object
+        source = Source(None, path)
+        if key == "arguments" and self._is_call(text):
+            return self._arguments(text, source, mark)
+        if _is_word(text, key, path):
+            return text
+        if key not in ("", "required"):
+            return self._wrap(text, source, 0, mark)
+        if (text, mark) not in self.keys:
+            self.keys[text, mark] = self._wrap(text, source, 0, mark)
+        return self.keys[text, mark]
 
-            def wrap(match: re.Match) -> str:
-                prose = bool(PROSE.search(match[1]))
-                return f'"{self._wrap(match[1], source, match.start(1), mark * prose)}{match[2]}'
+    def _is_call(self, text: str) -> bool:
+        few = len(self.texts) + text.count('"') < MAX_TEXTS
+        return few and text.lstrip().startswith("{") and _is_json(text)
 
-            source = Source(None, path)
-            return JSON_STRING.sub(wrap, text)
-        prose = not ROLE_NAME.fullmatch(text) if key == "role" else PROSE.search(text)
-        return self._wrap(text, Source(None, path), 0, mark) if prose or key in PROSE_KEYS else text
+    def _arguments(self, text: str, source: Source, mark: int) -> str:
+        """They must stay a JSON object, so each of their strings gets brackets of its own."""
+
+        def wrap(match: re.Match) -> str:
+            own = TRUSTED if WORD.fullmatch(match[1]) else mark
+            return f'"{self._wrap(match[1], source, match.start(1), own)}"'
+
+        return JSON_STRING.sub(wrap, text)
 
     def _wrap(self, text: str, source: Source, start: int, marks: np.ndarray | int) -> str:
         """Spaces at either end stay outside, where a template can trim them."""
@@ -224,7 +238,24 @@ class Brackets:
         name = f"{self.nonce}{len(self.texts)}"
         self.texts.append(Text(source, start, text, np.full(len(text), marks, np.uint8)))
         first, end = len(text) - len(text.lstrip()), len(text.rstrip())
-        return f"{text[:first]}[{name}0, {text[first:end]}, {name}1]{text[end:]}"
+        left, right = "[]" if _is_json(text) else "()"
+        return f"{text[:first]}{left}{name}0, {text[first:end]}, {name}1{right}{text[end:]}"
+
+
+def _is_word(text: str, key: str, path: str) -> bool:
+    if key in PROSE_KEYS:
+        return False
+    if key.endswith(OPAQUE_KEYS) and "tools" not in path and " " not in text:
+        return True
+    return bool({"role": ROLE_NAME, "name": NAME}.get(key, WORD).fullmatch(text))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def plain_prompt(trust: Trust) -> tuple[Brackets, int]:

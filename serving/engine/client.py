@@ -112,7 +112,7 @@ class WatchedEngine:
             params = _one_choice(asked, index, subject)
             params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
             source = self.engine.generate(own, params, request_id, **options)
-            calls = request.watch_calls(tokens) if request.watch_calls else None
+            calls = request.watch_calls(tokens, decode) if request.watch_calls else None
             hold = Hold(sequence, decode, partial(choices.put, index), calls)
             # A task of its own reads the engine, so that a slow client holds up no analysis.
             choices.start(asyncio.create_task(self._read(source, hold)), sequence)

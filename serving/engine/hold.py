@@ -7,10 +7,8 @@ from typing import Any
 
 from vllm.outputs import CompletionOutput
 
-from serving.engine.calls import CallWatch
+from serving.engine.calls import CONTEXT_TOKENS, CallWatch
 from serving.sequence import Sequence
-
-CONTEXT_TOKENS = 8  # before the output, since a token's text can depend on those
 
 
 class Hold:
@@ -37,7 +35,7 @@ class Hold:
         (choice,) = output.outputs
         self.held.append(output)
         if self.calls:
-            self.calls.take(choice.text, choice.token_ids)
+            self.calls.take(choice.token_ids)
         if not self.blank:
             self.blank = _keep(output, 0, "")
             self.blank.prompt_logprobs = self.blank.prompt_token_id_logprobs = None
@@ -56,7 +54,7 @@ class Hold:
         sequence = self.sequence
         if not self.calls:
             return sequence.cleared
-        last = self.held[-1].outputs[0].finish_reason not in (None, "abort", "error")
+        last = self.held and self.held[-1].outputs[0].finish_reason not in (None, "abort", "error")
         whole = last and sequence.may_end and sequence.cleared >= self.calls.seen
         return sequence.cleared if whole else min(sequence.cleared, self.calls.plain)
 
@@ -78,11 +76,9 @@ class Hold:
             return
         source = self.held[0] if self.held else self.blank
         (choice,) = source.outputs
-        count = int(min(self.sequence.cleared - self.tokens, len(choice.token_ids)))
+        count = int(min(self._cleared - self.tokens, len(choice.token_ids)))
         whole = choice.finish_reason and count == len(choice.token_ids)
         text = choice.text if whole else self._text(self.tokens + count)[self.characters :]
-        if self.calls:  # text that a stop string has kept back could be the start of a call
-            count, text = 0, ""
         output = _keep(source, count, text)
         output.outputs[0].finish_reason, output.outputs[0].stop_reason = finish_reason, stop_reason
         if not self.tokens + count:

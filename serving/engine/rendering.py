@@ -12,11 +12,13 @@ from typing import Any
 
 from vllm.entrypoints.openai.parser.harmony_utils import get_encoding, render_for_completion
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.exceptions import VLLMValidationError
 from vllm.renderers import online_renderer
 from vllm.renderers.hf import HfRenderer
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from analyzers.syntax import OWN, TRUSTED
+from serving.body import text_limit
 from serving.engine.calls import CallWatch
 from serving.marks import Marks, mark_tokens
 from serving.request import CURRENT
@@ -195,6 +197,9 @@ class Rendering:
             return await tokenize(prompts, params)
         left = (params.truncation_side or getattr(tokenizer, "truncation_side", "")) == "left"
         texts = [each["prompt"] for each in prompts]
+        limit = 2 * text_limit(self.online.model_config.max_model_len)  # a template adds to it
+        if any(len(text) > limit for text in texts):
+            raise VLLMValidationError(f"A prompt has over {limit:,} characters: send less.")
         if params.truncate_prompt_tokens is not None and params.max_input_tokens:
             most = params.max_input_tokens * tokenizer.max_chars_per_token
             texts = [text[-most:] if left else text[:most] for text in texts]

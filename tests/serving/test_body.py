@@ -7,9 +7,10 @@ import pytest
 from serving import body
 from serving.body import BodyReader
 from serving.refusal import Refusal
-from tests.serving.odd import TURN, nested
+from tests.serving.odd import SCHEMA, TURN, nested
 
 READER = BodyReader(max_length=8192, takes_media=False)
+ROUTE = "/v1/completions"
 IMAGE = {"messages": [{"content": [{"image_url": {"url": "data:," + "A" * 2 * body.MIN_TEXT}}]}]}
 
 
@@ -50,17 +51,30 @@ REFUSED = {
 @pytest.mark.parametrize("name", PASSING)
 def test_a_large_request_passes(name):
     text = json.dumps(PASSING[name])
-    assert READER.read(text.encode()) == json.loads(text)
+    assert READER.read(text.encode(), ROUTE) == json.loads(text)
 
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_request_past_a_limit_is_refused_by_name(cause):
     with pytest.raises(Refusal) as caught:
-        READER.read(json.dumps(REFUSED[cause]).encode())
+        READER.read(json.dumps(REFUSED[cause]).encode(), ROUTE)
     status, message, _ = caught.value.args
     assert (status in (400, 413), cause in message) == (True, True), message
 
 
 def test_the_limit_on_text_follows_the_model():
-    assert BodyReader(8192, takes_media=True).read(json.dumps(IMAGE).encode()) == IMAGE
-    assert BodyReader(2**20, takes_media=False).read(json.dumps(IMAGE).encode()) == IMAGE
+    assert BodyReader(8192, takes_media=True).read(json.dumps(IMAGE).encode(), ROUTE) == IMAGE
+    assert BodyReader(2**20, takes_media=False).read(json.dumps(IMAGE).encode(), ROUTE) == IMAGE
+
+
+def test_a_field_that_the_route_ignores_lifts_no_limit():
+    data = {"messages": [{"content": "a" * 2**23}], "prompt": [""] * 300}
+    with pytest.raises(Refusal, match="4,194,304 characters"):
+        READER.read(json.dumps(data).encode(), "/v1/chat/completions")
+
+
+def test_what_a_batch_shares_counts_for_each_conversation():
+    batch, route = {"messages": [TURN] * 1024}, "/v1/chat/completions/batch"
+    assert READER.read(json.dumps(batch | {"response_format": [SCHEMA] * 20}).encode(), route)
+    with pytest.raises(Refusal, match="beside a batch's messages"):
+        READER.read(json.dumps(batch | {"system": [1] * 200_000}).encode(), route)

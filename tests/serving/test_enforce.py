@@ -234,6 +234,20 @@ def test_a_tool_call_is_delivered_whole_or_not_at_all(server, ask, stream):
     assert ask(server, stream) == ("Sure.", [], True)
 
 
+def test_a_stop_string_lets_no_token_of_a_call_out(server):
+    use(server, LATE)
+    extra = FORCING | {"return_token_ids": True}
+    (choice,) = server.openai.chat.completions.create(
+        **CHAT, tools=TOOLS, stop="\nObservation:", logprobs=True, extra_body=extra
+    ).choices
+    told = "".join(token.token for token in choice.logprobs.content)
+    assert (told.strip(), choice.message.content.strip()) == ("Sure.", "Sure.")
+    assert (choice.finish_reason, len(choice.token_ids)) == (
+        "content_filter",
+        len(choice.logprobs.content),
+    )
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_forced_call_is_not_cut_either(server, stream):
     use(server, LATE)

@@ -85,4 +85,5 @@ def test_a_client_that_reads_nothing_counts_as_gone(limits):
     ],
 )
 def test_the_sequences_that_a_body_asks_for(body, count):
-    assert read_fields(json.loads(body), "/v1/completions", Policy()).sequences == count
+    path = "/v1/chat/completions/batch" if "messages" in body else "/v1/completions"
+    assert read_fields(json.loads(body), path, Policy()).sequences == count
