@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from analyzers.rotary import MAX_MISFIT, Rotary, measure_rotary
 
@@ -29,6 +30,8 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
         return output.zero_()
 
     originals = [layer.impl.forward for layer in layers]
+    mixers = (each for each in worker.get_model().modules() if isinstance(each, MambaBase))
+    hooks = [mixer.register_forward_hook(_silence, with_kwargs=True) for mixer in mixers]
     places = torch.tensor(positions, device=worker.device)
     tokens = torch.full_like(places, min(TOKEN, worker.model_config.get_vocab_size() - 1))
     if worker.model_config.uses_mrope:
@@ -46,6 +49,8 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     finally:
         for layer, forward in zip(layers, originals, strict=True):
             layer.impl.forward = forward
+        for hook in hooks:
+            hook.remove()
     found = torch.stack([keys[layer] for layer in watched], 1).float()
     rotary = measure_rotary(found, positions)
     # Such a model may still leave some layers without positions, and their keys do not move.
@@ -54,3 +59,10 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     if expected and not rotary and not moved < MAX_MISFIT:
         raise ValueError("the keys change with their position, but not by a rotation")
     return rotary
+
+
+def _silence(_: Any, args: tuple, options: dict[str, Any], result: Tensor | None) -> None:
+    """Outside a real batch, a hybrid model's other mixers leave their output uninitialised."""
+    (
+        result if result is not None else options["output"] if "output" in options else args[-1]
+    ).zero_()

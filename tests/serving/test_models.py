@@ -95,6 +95,7 @@ def test_rows_and_spectra(name, device, tmp_path):
 
     assert outputs[0].num_cached_tokens > 0
     assert layout.rotary_measured == (BLIND_PROBE not in flags)
+    assert bool(layout.heads.rotary) == (name not in ("opt", "fp8"))
     oracle = Oracle(model)
     for i, output in enumerate(outputs):
         prompt, generated = output.prompt_token_ids, list(output.outputs[0].token_ids)
