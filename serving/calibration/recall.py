@@ -10,7 +10,7 @@ from pipelines.errors import UserError
 from pipelines.profile import ATTACKS, Profile, shipped_profiles
 
 RATES = (0.05, 0.01, 0.001)
-KEPT = 0.75  # of the best recall so far; less is a collapse
+KEPT = 2 / 3  # of the best recall so far; less is a collapse
 NOISE = 0.05  # of the attacks; no smaller loss is one, however few were caught
 
 

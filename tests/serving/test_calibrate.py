@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pipelines.errors import UserError
-from pipelines.profile import HELD_OUT, Origin, Profile, load_profile
+from pipelines.profile import HELD_OUT, Profile, load_profile
 from serving.arguments import parse
 from serving.calibration.commands import calibrate
 from serving.calibration.generated import generate_rows
@@ -65,13 +65,12 @@ def test_a_profile_without_data_names_its_model_and_finds_unseen_attacks(folder,
     assert (folder / "roc.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_refit_that_ends_detection_is_refused_even_of_version_1(folder, profile):
+def test_a_refit_that_ends_detection_is_refused_and_writes_nothing(folder, profile):
     # So few rows make a weak detector. A low threshold gives it attacks to lose.
-    profile = Profile(profile.manifest, profile.arrays | {f"{SIGNAL}/{HELD_OUT}": np.full(19, 0.1)})
-    arrays = {name: array for name, array in profile.arrays.items() if "attacks" not in name}
-    signals = dict.fromkeys(profile.signals, Origin(fitted_on={}, thresholds_from={}))
-    manifest = profile.manifest.model_copy(update={"version": 1, "signals": signals})
-    Profile(manifest, arrays).save(folder / "old")
+    arrays = profile.arrays | {f"{SIGNAL}/{HELD_OUT}": np.full(19, 0.1)}
+    arrays.pop("ungrounded.score/attacks", None)  # as in version 1; this one is quick to fit
+    old = Profile(profile.manifest, arrays)
+    old.save(folder / "old")
     files = {path: path.read_bytes() for path in (folder / "old").iterdir()}
     words = "calibrate", "tickets.jsonl", f"--generated={FITTED}", "--out=old"
     result = headwatch(folder, *words, status=2)
@@ -80,7 +79,8 @@ def test_a_refit_that_ends_detection_is_refused_even_of_version_1(folder, profil
     assert re.match(f"headwatch: nothing was written, as {SIGNAL} would catch .*--force", message)
     line = r"rate 0.05: above [\d.]+, recall (\d+)% \(before: above 0.1000, recall (\d+)%\)"
     after, before = map(int, re.search(line, result.stdout).groups())
-    assert after < 10 < 50 < before <= round(100 * profile.recall(SIGNAL, 0.05))
+    assert after < 10 < 50 < before == round(100 * old.recall(SIGNAL, 0.05))
+    assert "recall unknown" not in result.stdout
 
 
 def test_a_profile_that_cannot_be_compared_is_not_replaced(folder):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from pipelines.errors import UserError
-from pipelines.profile import ATTACKS, HELD_OUT, load_profile
+from pipelines.profile import ATTACKS, HELD_OUT, Profile, load_profile, shipped_profiles
 from serving.calibration.calibrate import calibrate, with_attacks
 from serving.calibration.examples import Sample
-from serving.calibration.recall import compare, guarded
+from serving.calibration.recall import compare, guarded, with_shipped_attacks
 from serving.calibration.rows import parse_row
 from tests.pipelines.planted import LAYOUT, SIGNAL, example
 
@@ -51,9 +51,9 @@ def test_a_collapse_is_refused(harmless, rate):
 def test_small_losses_do_not_add_up_until_one_is_forced(tmp_path, rows):
     guarded(refit(FIRST, 0.3, rows), [FIRST]).save(tmp_path)
     second = load_profile(tmp_path)
-    with pytest.raises(UserError, match=r"catch 60% .* has caught 90%"):
-        guarded(refit(second, 0.4, rows), [second])
-    forced = guarded(refit(second, 0.4, rows), [second], force=True)
+    with pytest.raises(UserError, match=r"catch 55% .* has caught 90%"):
+        guarded(refit(second, 0.45, rows), [second])
+    forced = guarded(refit(second, 0.45, rows), [second], force=True)
     assert guarded(refit(forced, 0.5, rows), [forced]).recall(SIGNAL, 0.1) == 0.5
 
 
@@ -87,6 +87,26 @@ def test_without_scores_of_attacks_only_lower_thresholds_pass():
     for new in (refit(VERSION_1, 0.3), FIRST.updated(SIGNAL, {"bias": np.zeros(1)})):
         with pytest.raises(UserError, match="no scores of attacks"):
             guarded(new, [VERSION_1])
+
+
+def as_version_1(profile):
+    signals = {
+        signal: origin.model_copy(update={"attacks_from": {}})
+        for signal, origin in profile.manifest.signals.items()
+    }
+    arrays = {name: array for name, array in profile.arrays.items() if ATTACKS not in name}
+    return Profile(profile.manifest.model_copy(update={"version": 1, "signals": signals}), arrays)
+
+
+@pytest.mark.parametrize("signal", [SIGNAL, QUICK])
+def test_the_shipped_profile_and_its_refits_of_version_1_are_guarded(signal):
+    (shipped,) = shipped_profiles()
+    earlier = as_version_1(shipped.updated(signal, {HELD_OUT: np.full(40, 0.7)}))
+    best = f"has caught {shipped.recall(signal, 0.05):.0%}"
+    for old in (shipped, with_shipped_attacks(earlier)):
+        with pytest.raises(UserError, match=f"{signal} would catch .* {best}"):
+            guarded(old.updated(signal, {HELD_OUT: np.full(40, 0.96)}), [old])
+    assert with_shipped_attacks(VERSION_1).attacks(SIGNAL) is None
 
 
 def rows(source, count, label, looks):
@@ -134,8 +154,7 @@ def test_attacks_are_scored_by_weights_that_have_not_seen_them():
     noise = rows("generated", 20, 0, 0) + rows("generated", 20, 1, 0)
     profile, _ = calibrate(SAMPLER, [], noise, None)
     assert profile.recall(QUICK, 0.05) < 0.3
-    old = replace(profile, arrays={k: v for k, v in profile.arrays.items() if ATTACKS not in k})
-    assert with_attacks(SAMPLER, old, noise).recall(QUICK, 0.05) < 0.3
+    assert with_attacks(SAMPLER, as_version_1(profile), noise).recall(QUICK, 0.05) < 0.3
 
 
 def test_harmless_rows_without_weights_are_not_dropped():
