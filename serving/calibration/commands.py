@@ -78,7 +78,7 @@ def calibrate(args: Namespace) -> None:
     settings, rows = _inputs(args)
     _check_writable(args.out, "--out", create=True)
     from pipelines.profile import load_profile, shipped_profile
-    from serving.calibration import recall
+    from serving.calibration.recall import guarded
 
     asked = load_profile(settings.profile) if settings.profile else None
     replaced = _replaced(args.out, args.force)
@@ -94,16 +94,12 @@ def calibrate(args: Namespace) -> None:
                 known[name] = with_attacks(sampler, old, ours)
         profile, start = calibrate(sampler, rows, ours, known[base.hash] if base and rows else None)
     earlier = [*known.values(), *filter(None, [start])]
-    for signal in profile.signals:
-        origin = profile.manifest.signals[signal]
-        print(f"{signal}: fitted on {_list(origin.fitted_on)}")
-        print(f"  thresholds from held-out harmless rows: {_list(origin.thresholds_from)}")
-        print(f"  recall from held-out attacks: {_list(origin.attacks_from) or 'none'}")
-        print(*(f"  {line}" for line in recall.compare(profile, earlier, signal)), sep="\n")
-    sys.stdout.flush()  # a refusal comes last
-    profile = recall.guarded(profile, earlier, args.force)
-    with _disk():
-        profile.save(args.out)
+    try:
+        profile = guarded(profile, earlier, args.force)
+        with _disk():
+            profile.save(args.out)
+    finally:  # the figures explain a refusal too
+        _describe(profile, earlier)
     print(f"Wrote profile {profile.hash} of {profile.manifest.model} to {args.out}.")
 
 
@@ -175,6 +171,18 @@ def _replaced(folder: Path, force: bool) -> "Profile | None":
             return None
         cause = str(error).rpartition("; ")[0]  # without its cure
         raise UserError(f"{cause}; change --out, or give --force to replace it") from None
+
+
+def _describe(profile: "Profile", earlier: list["Profile"]) -> None:
+    from serving.calibration.recall import compare
+
+    for signal in profile.signals:
+        origin = profile.manifest.signals[signal]
+        print(f"{signal}: fitted on {_list(origin.fitted_on)}")
+        print(f"  thresholds from held-out harmless rows: {_list(origin.thresholds_from)}")
+        print(f"  recall from held-out attacks: {_list(origin.attacks_from) or 'none'}")
+        for line in compare(profile, earlier, signal):
+            print(f"  {line}", flush=True)
 
 
 def _fitting(
