@@ -3,7 +3,8 @@ import torch
 
 # These take minutes each. Started first, they leave the processes short files to end together on.
 LONGEST = ["faults", "launch", "attention", "calibrate", "service", "exactness", "parallel"]
-LONGEST += ["record", "enforce", "inspector", "api", "models", "lsh", "lsh_models", "capture"]
+LONGEST += ["record", "enforce", "inspector", "api", "embedded", "models", "lsh", "lsh_models"]
+LONGEST += ["untrusted", "capture"]
 
 
 def pytest_collection_modifyitems(items):
