@@ -30,8 +30,10 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
         return output.zero_()
 
     originals = [layer.impl.forward for layer in layers]
-    mixers = (each for each in worker.get_model().modules() if isinstance(each, MambaBase))
-    hooks = [mixer.register_forward_hook(_silence, with_kwargs=True) for mixer in mixers]
+    mixers = [each for each in worker.get_model().modules() if isinstance(each, MambaBase)]
+    # Qwen3.5 calls a mixer's `forward_cuda` itself, which runs none of the mixer's hooks.
+    ends = [*mixers, *(mixer.out_proj for mixer in mixers if hasattr(mixer, "out_proj"))]
+    hooks = [end.register_forward_hook(_silence, with_kwargs=True) for end in ends]
     places = torch.tensor(positions, device=worker.device)
     tokens = torch.full_like(places, min(TOKEN, worker.model_config.get_vocab_size() - 1))
     if worker.model_config.uses_mrope:
@@ -61,8 +63,8 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     return rotary
 
 
-def _silence(_: Any, args: tuple, options: dict[str, Any], result: Tensor | None) -> None:
+def _silence(_: Any, args: tuple, options: dict[str, Any], result: Any) -> None:
     """Outside a real batch, a hybrid model's other mixers leave their output uninitialised."""
-    (
-        result if result is not None else options["output"] if "output" in options else args[-1]
-    ).zero_()
+    if result is None:
+        result = options["output"] if "output" in options else args[-1]
+    (result[0] if isinstance(result, tuple) else result).zero_()
