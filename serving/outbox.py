@@ -1,6 +1,8 @@
 """A replica's calls to the policy actor: updates go in order, as many at once as are waiting."""
 
 import asyncio
+import math
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +16,7 @@ from serving.refusal import Refusal
 
 SPACING_SECONDS = 0.02
 TIMEOUT_SECONDS = 10
+SILENCE_SECONDS = 3  # Serve holds a call to a dead actor until its successor has started
 PING_SECONDS = 1  # so that `answering` is true to life without traffic too
 
 
@@ -23,10 +26,15 @@ class Outbox:
         self.waiting: list[tuple[Update, asyncio.Future[Verdict | None]]] = []
         self.last: asyncio.Future[Verdict | None] | None = None
         self.live: list[str] = []
-        self.answering = True
+        self.failed = False  # the latest call
+        self.asked_at = math.inf  # when the call that is under way began
         self.stopping = False
         self.wake = asyncio.Event()
         self.task = asyncio.create_task(self._run())
+
+    @property
+    def answering(self) -> bool:
+        return not self.failed and time.monotonic() - self.asked_at < SILENCE_SECONDS
 
     def send(self, update: Update) -> asyncio.Future[Verdict | None]:
         """The answer is None if the policy actor gave none."""
@@ -64,15 +72,18 @@ class Outbox:
 
     async def _call(self, updates: list[Update]) -> list[Verdict | None]:
         live, self.live = self.live, []
+        self.asked_at = time.monotonic()
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 verdicts = await answer_of(self.judge.judge.remote(updates, live))
         except Exception as error:
-            if self.answering and not self.stopping:
+            if not (self.failed or self.stopping):
                 logger.warning("The policy actor does not answer: %s", type(error).__name__)
-            self.answering = False
+            self.failed = True
             return [None] * len(updates)
-        if not self.answering:
+        finally:
+            self.asked_at = math.inf
+        if self.failed:
             logger.warning("The policy actor answers again")
-        self.answering = True
+        self.failed = False
         return verdicts

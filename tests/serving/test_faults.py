@@ -150,10 +150,8 @@ def test_a_stalled_analyzer_delays_no_token_and_nothing_shows_as_clean(single, c
 
 
 def test_a_replica_outlives_a_restart_of_serves_controller(single, check):
-    children = single.process.children(recursive=True)
-    (controller,) = [p for p in children if p.name().startswith("ray::ServeCont")]
     (replica,), (analyzer,) = single.actors("Replica"), single.actors("Analyzer")
-    controller.kill()
+    controller_of(single).kill()
     analyzer.kill()  # which only a controller that has recovered replaces
     wait_until(lambda: set(single.actors("Analyzer")) - {analyzer}, 180)
     wait_until(lambda: outcome(single.complete(prompt(5), 2)["choices"][0])[0] == "checked", 180)
@@ -279,7 +277,8 @@ def test_a_frozen_analyzer_is_passed_over_and_replaced(pair, under_load):
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_without_the_policy_actor_nothing_is_released(pair, under_load, fault):
     (actor,), before = pair.actors("Policy"), logged(pair, "policy actor does not answer")
-    with under_load("policy_lost") as answers:
+    # The controller is held, or a successor could be up before /health is next asked.
+    with under_load("policy_lost") as answers, frozen(controller_of(pair)):
         getattr(actor, fault)()
         wait_until(lambda: "no policy actor" in pair.http.get("/health").text)
     assert any(answer.outcome == "policy_lost" and not answer.tokens for answer in answers)
@@ -332,3 +331,9 @@ def test_a_killed_replica_leaves_no_engine_no_history_and_no_running_report(pair
 def engine_of(replica):
     (engine,) = [child for child in replica.children() if "EngineCor" in child.name()]
     return engine
+
+
+def controller_of(server):
+    children = server.process.children(recursive=True)
+    (controller,) = [child for child in children if child.name().startswith("ray::ServeCont")]
+    return controller
