@@ -134,7 +134,7 @@ class Brackets:
 
     def request(self, request: Any) -> Any:
         """A copy of one of vLLM's chat, Responses or Anthropic requests."""
-        given = {name: getattr(request, name) for name in type(request).model_fields}
+        given = vars(request)
         trust = self.trust
         marks = dict.fromkeys(("system", "instructions"), trust.mark("system"))
         marks |= {"tools": trust.of_tools, "documents": trust.mark("tool")}

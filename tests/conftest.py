@@ -3,7 +3,7 @@ import torch
 
 # These take minutes each. Started first, they leave the processes short files to end together on.
 LONGEST = ["faults", "launch", "attention", "calibrate", "service", "exactness", "parallel"]
-LONGEST += ["record", "enforce", "inspector", "api", "embedded", "models", "lsh", "lsh_models"]
+LONGEST += ["record", "enforce", "inspector", "api", "models", "lsh", "lsh_models"]
 LONGEST += ["untrusted", "capture"]
 
 

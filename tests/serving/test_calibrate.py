@@ -19,6 +19,7 @@ from tests.serving.models import DISTILGPT2
 SIGNAL = "injection.score"
 FITTED, UNSEEN = 100, 80  # rows
 FLAGS = [f"--model={DISTILGPT2}", "--layers=2,4", "--dtype=float32", "--cache=cache"]
+FLAGS.append("--heads=0,3,6,9")  # fitting takes time in proportion
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +53,7 @@ def profile(folder):
 
 def test_a_profile_without_data_names_its_model_and_finds_unseen_attacks(folder, profile):
     manifest = profile.manifest
-    assert (manifest.model, manifest.layers, len(manifest.heads)) == (DISTILGPT2, (2, 4), 12)
+    assert (manifest.model, manifest.layers, len(manifest.heads)) == (DISTILGPT2, (2, 4), 4)
     assert profile.signals == (SIGNAL, "ungrounded.score")
     output = headwatch(folder, "eval", "unseen.jsonl", "--profile=fitted", "--json").stdout
     whole = json.loads(output)

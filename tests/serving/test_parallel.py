@@ -1,7 +1,18 @@
 """Two tensor-parallel ranks that repeat one key head. The same server has the flags for attention
-tokens, the keys and enforce mode, which `test_attention` has not."""
+tokens, the keys and enforce mode, which `test_attention` has not. With the most kinds of process,
+it also shows where a server listens, and how it is stopped."""
 
+import os
+import re
+import secrets
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from ipaddress import ip_address
+
+import grpc
 import numpy as np
+import psutil
 import pytest
 import torch
 from transformers import LlamaConfig
@@ -12,7 +23,7 @@ from pipelines.snapshot import Layout, as_buffer
 from serving.ranks import Joint, Parts
 from tests.entries_oracle import assert_entries_match
 from tests.oracle import Oracle, assert_report_matches, assert_rows_match
-from tests.serving.harness import SHAPE, save_tiny_model, serving, wait_until
+from tests.serving.harness import SHAPE, frozen, save_tiny_model, serving, wait_until
 
 LAYERS, HEADS, WINDOW = (0, 3), (0, 1, 3), 12
 FLAGS = [
@@ -22,10 +33,12 @@ FLAGS = [
     *(f"--attention-tokens-window={WINDOW}", "--allow-attention-bias", "--policy=policy.yaml"),
     *("--api-key=caller", "--operator-key=operator", "--max-num-batched-tokens=64"),
     *("--max-num-seqs=32", "--block-size=16", "--enable-prompt-tokens-details"),
-    "--record=recording",
+    *("--record=recording", "--host=0.0.0.0", "--drain-seconds=150"),  # for a slow machine
 ]
 PROMPT = list(range(10, 150))
 RAW = {"return_attention_tokens": True, "attention_fingerprint_mode": False}
+TOKEN = secrets.token_hex(32)
+METHODS = "/ray.serve.ASGIService/HandleRequest", "/ray.rpc.CoreWorkerService/NumPendingTasks"
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +48,10 @@ def server(tmp_path_factory):
         folder / "tiny", config=LlamaConfig(**SHAPE | {"num_key_value_heads": 1})
     )
     (folder / "policy.yaml").write_text("rules: []")
-    with serving(model, FLAGS, folder) as server:
+    with serving(model, FLAGS, folder, {"RAY_AUTH_TOKEN": TOKEN}) as server:
         server.http.headers["authorization"] = "Bearer operator"
         server.policy = folder / "policy.yaml"
         yield server
-        server.wait_until_idle()
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +61,41 @@ def oracle(server):
 
 def steps(choice):
     return [entry.get("step") or entry["decode_step"] for entry in choice["attention_tokens"]]
+
+
+def family(server):
+    return [server.process, *server.process.children(recursive=True)]
+
+
+def listening(process):
+    with suppress(psutil.NoSuchProcess):
+        return [each.laddr for each in process.net_connections("tcp") if each.status == "LISTEN"]
+    return []
+
+
+def test_only_the_api_and_the_metrics_listen_beyond_the_loopback(server):
+    addresses = [address for process in family(server) for address in listening(process)]
+    beyond = {
+        port for ip, port in addresses if not ip_address(ip.removeprefix("::ffff:")).is_loopback
+    }
+    assert beyond == {server.port, server.metrics_port}
+
+
+@pytest.mark.parametrize("deployment", ["Replica", "Analyzer", "Policy"])
+def test_an_actor_takes_no_call_without_rays_token(server, deployment):
+    def status(port, method, token):
+        metadata = [("authorization", f"Bearer {token}")] if token else []
+        with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            call = channel.unary_unary(method).future(b"", timeout=60, metadata=metadata)
+            return call.code().name
+
+    (actor,) = server.actors(deployment)
+    ports = [port for ip, port in listening(actor) if ":" in ip]  # gRPC's sockets are IPv6 ones
+    calls = [(port, method) for port in ports for method in METHODS]
+    for token in (None, "another"):
+        answers = sorted(status(*call, token) for call in calls)
+        assert answers == ["UNAUTHENTICATED"] * 2 + ["UNIMPLEMENTED"] * 2  # a port a method
+    assert "OK" in {status(port, METHODS[1], TOKEN) for port in ports}
 
 
 def test_two_ranks_give_the_reports_of_one(server, oracle):
@@ -142,6 +189,28 @@ def test_enforce_mode_keeps_back_held_steps_and_refuses_biases(server):
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "attention_biases")
     adopt(server, "mode: enforce\nallow_attention_biases: true\nrules: []")
     assert server.http.post("/v1/completions", json=biased).status_code == 200
+
+
+def test_signals_to_every_process_let_running_requests_end_checked(server):
+    """SIGTERM as from systemd, which is more than `timeout` sends, and Ctrl-C on top of it."""
+    server.wait_until_idle()
+    processes = family(server)
+    assert {"raylet", "haproxy", "VLLM::EngineCore"} <= {process.name() for process in processes}
+    group = [process for process in processes if os.getpgid(process.pid) == os.getpgrp()]
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(server.complete, [10], 400, ignore_eos=True)
+        wait_until(lambda: server.metric("headwatch_live_sequences"))
+        with frozen(server.process):  # so that it finds both at once
+            for number, receivers in ((signal.SIGTERM, processes), (signal.SIGINT, group)):
+                for process in receivers:
+                    with suppress(psutil.NoSuchProcess):
+                        process.send_signal(number)
+        assert not running.done()
+        status = server.process.wait(180)
+    (choice,) = running.result()["choices"]
+    assert (status, len(choice["token_ids"]), choice["monitor"]["status"]) == (0, 400, "checked")
+    assert not [process for process in processes if process.is_running()]
+    assert not re.search("ERROR|Traceback", server.log.read_text())
 
 
 @pytest.mark.parametrize("seed", range(30))

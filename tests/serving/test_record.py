@@ -27,7 +27,7 @@ FLAGS = [
     "--dtype=float32",
     *("--layers=1,3", "--heads=0,1,3", f"--interval={INTERVAL}", "--rank=3", "--keep-text"),
     *("--record=recording", "--record-bytes=24MiB", "--policy=policy.yaml"),
-    *(f"--max-num-batched-tokens={CHUNK}", "--max-num-seqs=16"),
+    *(f"--max-num-batched-tokens={CHUNK}", "--max-num-seqs=16", "--shadow-bytes=64MiB"),
 ]
 # A trend exists from step 12, and a ratio from length 8.
 POLICY = "rules: [{name: long, signal: svd.trend, above: -1000, action: flag}]"
@@ -47,6 +47,14 @@ def server(tmp_path_factory, oracle):
     with serving(oracle.name, FLAGS, folder) as server:
         server.recording = folder / "recording"
         yield server
+
+
+def test_the_start_fits_a_screen_and_has_its_one_real_warning(server):
+    lines = [line for line in server.log.read_text().splitlines() if "s so far" not in line]
+    rows, columns = 24, 80
+    assert sum(len(line) // columns + 1 for line in lines) <= rows, lines
+    (warning,) = [line for line in lines if "WARNING" in line]
+    assert "The KV cache gets" in warning
 
 
 def recorded(server, outcome="written"):

@@ -1,5 +1,6 @@
 """vLLM's CPU worker, with torch in place of its compiled ops."""
 
+import gc
 from typing import Any
 
 import torch
@@ -35,6 +36,9 @@ class TorchCpuWorker(CPUWorker):
         self.parallel_config.disable_custom_all_reduce = True
 
     def load_model(self, **options: Any) -> None:
+        # vLLM freezes the heap once it has started. On the way there it collects several times,
+        # and each time would spend a second on the libraries' objects.
+        gc.freeze()
         super().load_model(**options)
         # Numba takes seconds to compile each kernel, which the first request should not wait for.
         x = torch.zeros(2, 2, dtype=self.model_config.dtype)
