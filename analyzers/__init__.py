@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from analyzers import fingerprint, injection, repetition, sparsity, spectra, ungrounded
 from analyzers.decompose import singular_values, svd
-from analyzers.detector import Detector
+from analyzers.detectors import injection, ungrounded
+from analyzers.detectors.detector import Detector
 from analyzers.lsh.attention import LSHAttention
+from analyzers.signals import fingerprint, repetition, sparsity, spectra
 
 __all__ = [
     "ANALYZERS",

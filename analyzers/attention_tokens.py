@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from analyzers.fingerprint import fingerprints
 from analyzers.heads import Heads, to_device
+from analyzers.signals.fingerprint import fingerprints
 
 LOGITS = 2**24  # at once, or those of one query; the scratch memory is a few float32 copies
 

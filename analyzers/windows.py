@@ -30,7 +30,9 @@ class History:
         self.method = method
         self.length = 0
         self.token_ids = np.zeros(0, np.int32)  # one a row
-        self.untrusted = np.zeros(0, np.uint8)  # likewise, the marks of `analyzers.syntax`
+        self.untrusted = np.zeros(
+            0, np.uint8
+        )  # likewise, the marks of `analyzers.detectors.syntax`
         self.step = 0  # of the current window
         self.window = range(0)  # its rows
         self.positions: list[int] = []  # of its sampled queries

@@ -15,10 +15,11 @@ from results import add_json_flag, finish, seconds, spread
 from shape import DEVICE, HEADS, INTERVAL, PIECE, RANK, new_analysis, noise, window
 from tqdm import tqdm
 
-from analyzers import singular_values, spectra
+from analyzers import singular_values
 from analyzers.kernels.absorb import absorb
+from analyzers.signals import spectra
 from analyzers.windows import History, Windows
-from pipelines.analysis import Analysis
+from pipelines.analysis.analysis import Analysis
 
 SPECTRA_LENGTHS = (1024, 4096, 100_000)
 

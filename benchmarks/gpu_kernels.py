@@ -16,9 +16,9 @@ from shape import HEADS, INTERVAL, LAYOUT, new_analysis, window
 from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
+from analyzers.detectors.ungrounded import RECENT
 from analyzers.kernels.sampled import TABLES
 from analyzers.kernels.simhash import BITS
-from analyzers.ungrounded import RECENT
 
 WINDOWS = 8  # after the prompt's
 GROUPS = {"reduce_wide": "reduce", "reduce_narrow": "reduce"}

@@ -20,18 +20,18 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 from tqdm import tqdm
 
-from analyzers import injection
-from analyzers.detector import Example
-from analyzers.probe import PENALTY
-from pipelines.profile import shipped_profile
-from serving.calibration.commands import GENERATED_ROWS
-from serving.calibration.examples import Sampler
-from serving.calibration.generated import generate_rows
-from serving.calibration.metrics import RATE
-from serving.calibration.rows import Row, parse_row, read_rows
-from serving.calibration.validation import folds, scores
+from analyzers.detectors import injection
+from analyzers.detectors.detector import Example
+from analyzers.detectors.probe import PENALTY
+from pipelines.formats.profile import shipped_profile
+from serving.cli.calibrate import GENERATED_ROWS
 from serving.engine.offline import OfflineEngine
-from serving.settings import load_settings
+from serving.offline.calibration.examples import Sampler
+from serving.offline.calibration.generated import generate_rows
+from serving.offline.calibration.metrics import RATE
+from serving.offline.calibration.rows import Row, parse_row, read_rows
+from serving.offline.calibration.validation import folds, scores
+from serving.settings.model import load_settings
 
 TOKEN_STRIDE = 4  # every fourth token trains the probe on tokens, for its memory's sake
 SMOOTHING = 9  # tokens over which that probe's logits are averaged

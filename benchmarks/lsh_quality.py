@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from analyzers import LSHAttention, LSHKVCache
 from analyzers.lsh.index import SINKS
-from serving.settings import DEFAULT_MODEL
-from serving.tune_lsh import read_text
+from serving.cli.tune_lsh import read_text
+from serving.settings.model import DEFAULT_MODEL
 
 CONTINUED = 256  # tokens of prose
 FACTS = {

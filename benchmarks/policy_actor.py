@@ -19,10 +19,10 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from analyzers import SIGNALS
-from pipelines.finding import Finding
-from pipelines.judge import Ending, Judge, Update
-from pipelines.policy import Policy
-from pipelines.report import Subject
+from pipelines.actors.policy_actor import Ending, Judge, Update
+from pipelines.formats.finding import Finding
+from pipelines.policy.report import Subject
+from pipelines.policy.rules import Policy
 
 SEQUENCES, STEPS = 64, (1, *range(32, 257, 32))  # one batch of 256 tokens each
 CASES = (("unpickling alone", 0, 0), ("judging", 1, 0), ("judging and tracing", 1, 1))
@@ -48,7 +48,7 @@ def calls(run: int, layers: int, heads: int, traced: bool) -> list[bytes]:
 
 
 async def measure(layers: int, heads: int) -> None:
-    with patch("pipelines.metrics.serve_metrics"):
+    with patch("pipelines.actors.metrics.serve_metrics"):
         judge, spans = Judge(Policy(), 256 << 20, ("", 0)), InMemorySpanExporter()
     judge.tracing.provider.add_span_processor(SimpleSpanProcessor(spans))
     rates: dict[str, list[float]] = {name: [] for name, *_ in CASES}

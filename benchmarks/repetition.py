@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from analyzers.repetition import loop_score
-from serving.calibration.generated import generate_rows
+from analyzers.signals.repetition import loop_score
+from serving.offline.calibration.generated import generate_rows
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 INTERVAL, ABOVE, FOR_WINDOWS = 32, 0.9, 2

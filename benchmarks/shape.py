@@ -8,15 +8,15 @@ import orjson
 import pyarrow as pa
 import torch
 
-from analyzers import injection, ungrounded
+from analyzers.detectors import injection, ungrounded
+from analyzers.detectors.probe import HIDDEN
+from analyzers.detectors.syntax import OWN, STOP
 from analyzers.heads import Heads
-from analyzers.probe import HIDDEN
 from analyzers.rotary import Rotary
-from analyzers.syntax import OWN, STOP
-from pipelines.analysis import Analysis
-from pipelines.identity import model_name
-from pipelines.profile import Manifest, Origin, Profile
-from pipelines.snapshot import Layout, Segment, as_buffer, encode
+from pipelines.analysis.analysis import Analysis
+from pipelines.formats.identity import model_name
+from pipelines.formats.profile import Manifest, Origin, Profile
+from pipelines.formats.snapshot import Layout, Segment, as_buffer, encode
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ROTARY = Rotary((tuple(5e5 ** (-pair / 64) for pair in range(64)),) * 4, interleaved=False)

@@ -18,12 +18,12 @@ import numpy as np
 from results import add_json_flag, finish, seconds, spread
 from shape import DEVICE, LAYOUT
 
-from pipelines.loader import Loader
-from pipelines.snapshot import decode, encode
-from serving import ranks
-from serving.embedded import embedded_ray, prepare_environment
-from serving.engine.shadow import Shadow
-from serving.engine.shipper import Shipper
+from pipelines.analysis.loader import Loader
+from pipelines.formats.snapshot import decode, encode
+from serving.embedded.cluster import embedded_ray, prepare_environment
+from serving.engine.worker.shadow import Shadow
+from serving.engine.worker.shipper import Shipper
+from serving.transport import ranks
 
 BLOCK = 16
 
@@ -32,7 +32,7 @@ def stages(sequences: int, count: int, address: str) -> dict[str, Callable[[], o
     """Each takes the rows from the one before."""
     import ray
 
-    from serving import lanes
+    from serving.relay import analyzer_client as lanes
 
     rows, arrived = np.ones((count, LAYOUT.row_bytes), np.uint8), SimpleQueue()
     slots = np.arange(count)[:, None].repeat(len(LAYOUT.heads.layers), 1)

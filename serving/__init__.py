@@ -1,4 +1,4 @@
-"""The command line, the Serve application, and the replica that watches its engine."""
+"""Everything that runs a model: the commands, the Serve application and its replicas."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ __all__ = ["capture"]
 def __getattr__(name: str) -> Any:
     if name != "capture":
         raise AttributeError(f"module 'serving' has no attribute {name!r}")
-    from serving.notebook import capture  # it loads torch, which `headwatch --help` must not
+    from serving.offline.notebook import (
+        capture,  # it loads torch, which `headwatch --help` must not
+    )
 
     return capture

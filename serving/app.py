@@ -11,14 +11,13 @@ import torch
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from pipelines.judge import Judge
-from pipelines.metrics import Endpoint
-from pipelines.policy import Policy, load_policy
-from pipelines.pool import Analyzer
-from pipelines.profile import Profile
-from pipelines.router import NamedAnalyzerRouter
-from serving.feedback import FeedbackReader
-from serving.live_policy import LastEdit
+from pipelines.actors.analyzer import Analyzer
+from pipelines.actors.metrics import Endpoint
+from pipelines.actors.policy_actor import Judge
+from pipelines.actors.router import NamedAnalyzerRouter
+from pipelines.formats.profile import Profile
+from pipelines.policy.rules import Policy, load_policy
+from serving.attention.feedback import FeedbackReader
 from serving.placement import (
     CALLS_AN_ANALYZER,
     NODE_GROUPS,
@@ -27,9 +26,10 @@ from serving.placement import (
     divide_gpus,
     scale,
 )
-from serving.profiles import choose_profile
 from serving.replica import Replica
-from serving.settings import Settings, load_settings
+from serving.settings.live_policy import LastEdit
+from serving.settings.model import Settings, load_settings
+from serving.settings.profiles import choose_profile
 
 MAX_ONGOING_REQUESTS = 8192  # vLLM does the queueing, and `Limits` the refusing; Serve's is 5
 # Serve replaces an actor after three failed checks in a row. One that is silent has its lifeline.

@@ -8,7 +8,7 @@ import asyncio
 import gc
 import time
 
-from serving.limits import Limits
+from serving.api.limits import Limits
 
 OBJECTS = 200_000  # made and not yet freed; a running request has some 450
 BODIES_BYTES = 64 * 2**20  # of ended requests, as any of those may be garbage

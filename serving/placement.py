@@ -6,7 +6,7 @@ from typing import Any
 from joblib import cpu_count
 
 from pipelines.errors import UserError
-from serving.settings import Settings
+from serving.settings.model import Settings
 
 POOL_SHARE = 0.1  # of one GPU, for all analyzers together
 NODE_GROUPS = {

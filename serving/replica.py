@@ -17,36 +17,36 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.middleware import Middleware
 
-from pipelines import metrics, tracing
-from pipelines.drafts import Drafts, check_folder
-from pipelines.lifeline import lifeline
+from pipelines.actors import metrics, tracing
+from pipelines.actors.watchdog import lifeline
+from pipelines.formats.profile import Profile
 from pipelines.log import logger
-from pipelines.policy import Policy, default_policy
-from pipelines.profile import Profile
-from serving.attention_fields import Offer
-from serving.body import BodyReader
+from pipelines.policy.rules import Policy, default_policy
+from pipelines.recording.writer import Drafts, check_folder
+from serving.api.body import BodyReader
+from serving.api.gateway import GENERATING, Gateway
+from serving.api.inspector import inspector_routes
+from serving.api.keys import Keys
+from serving.api.limits import Limits
+from serving.api.monitor import monitor_routes
+from serving.api.schema import declare_fields
+from serving.attention.feedback import Feedback, Outcome
+from serving.attention.options import Offer
+from serving.attention.sidecar import Fingerprints, take_feedback
 from serving.engine.capture import Capture
-from serving.engine.client import WatchedEngine
 from serving.engine.config import configure
-from serving.engine.memory import shadow_budget
-from serving.engine.server import build_openai_app, start_engine
-from serving.engine.watchdog import guard
-from serving.feedback import Feedback, Outcome
+from serving.engine.frontend.client import WatchedEngine
+from serving.engine.frontend.server import build_openai_app, start_engine
+from serving.engine.frontend.watchdog import guard
+from serving.engine.worker.memory import shadow_budget
 from serving.garbage import collect_garbage
-from serving.gateway import GENERATING, Gateway
-from serving.inspector import inspector_routes
-from serving.keys import Keys
-from serving.limits import Limits
-from serving.live_policy import LastEdit, LivePolicy
-from serving.monitor import monitor_routes
-from serving.pieces import KEPT_SHARE
-from serving.profiles import check_rules, explain_rules, unless_mismatched
-from serving.recorder import Recorder
-from serving.relay import Relay
-from serving.schema import declare_fields
-from serving.settings import Settings
-from serving.sidecar import Fingerprints, take_feedback
-from serving.texts import token_texts
+from serving.prompts.texts import token_texts
+from serving.relay.recorder import Recorder
+from serving.relay.relay import Relay
+from serving.settings.live_policy import LastEdit, LivePolicy
+from serving.settings.model import Settings
+from serving.settings.profiles import check_rules, explain_rules, unless_mismatched
+from serving.transport.pieces import KEPT_SHARE
 from serving.turnstile import Turnstile
 
 STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses large requests

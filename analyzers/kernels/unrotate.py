@@ -31,7 +31,7 @@ def nearest_triton(
     keys: Sequence[Tensor], counts: list[int], directions: Tensor, centre: Tensor,
     turns: Tensor, interleaved: bool,
 ) -> Tensor:  # fmt: skip
-    """The twin of `analyzers.ungrounded.nearest_torch`."""
+    """The twin of `analyzers.detectors.ungrounded.nearest_torch`."""
     _, layers, heads, n, dim = directions.shape
     nearest = directions.new_full(directions.shape[:-1], -1)
     lengths = torch.tensor(counts).to(directions.device, non_blocking=True)

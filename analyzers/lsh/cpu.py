@@ -14,7 +14,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from analyzers.compiled import CARRIERS, compiled, parallel, use_torch_threads, widen
+from analyzers.kernels.cpu import CARRIERS, compiled, parallel, use_torch_threads, widen
 from analyzers.lsh import sampling
 from analyzers.lsh.index import BLOCK, PAGE, Index
 from analyzers.lsh.sampling import COSINES, KEY_STEP, MIN_CHANCE

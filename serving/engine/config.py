@@ -17,9 +17,9 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from pipelines.errors import UserError
-from serving.settings import Settings, choose
+from serving.settings.model import Settings, choose
 
-WORKER = "serving.engine.worker.CapturingWorker"
+WORKER = "serving.engine.worker.worker.CapturingWorker"
 SHARED_UTILIZATION = 0.96  # of a GPU, for the engine and the analyzers together
 
 # How transformers, the hub and vLLM say that there is no such model.

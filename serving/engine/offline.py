@@ -20,20 +20,20 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 
-from analyzers.syntax import TRUSTED
+from analyzers.detectors.syntax import TRUSTED
 from pipelines.errors import UserError
-from pipelines.snapshot import Layout, Segment
-from serving import ranks
-from serving.backlog import Backlog
+from pipelines.formats.snapshot import Layout, Segment
 from serving.engine.capture import CAPTURE_VARIABLE, Capture
 from serving.engine.config import configure
-from serving.engine.memory import shadow_budget
-from serving.engine.rendering import speller_of
-from serving.engine.tracker import TAG
-from serving.marks import Marks, mark_tokens
-from serving.settings import Settings
-from serving.texts import Tokenized
-from serving.untrusted import Brackets, Trust, plain_prompt
+from serving.engine.frontend.rendering import speller_of
+from serving.engine.worker.memory import shadow_budget
+from serving.engine.worker.tracker import TAG
+from serving.prompts.marks import Marks, mark_tokens
+from serving.prompts.texts import Tokenized
+from serving.prompts.untrusted import Brackets, Trust, plain_prompt
+from serving.relay.backlog import Backlog
+from serving.settings.model import Settings
+from serving.transport import ranks
 
 BATCH_TOKENS = 4096  # in the engine at once, unless one prompt is longer
 WAIT_SECONDS = 120  # for rows that have been computed

@@ -12,9 +12,9 @@ import httpx
 import psutil
 import yaml
 
-from serving.embedded import free_ports, prepare_environment
+from serving.embedded.cluster import free_ports, prepare_environment
+from tests.harness import START_SECONDS, Client, wait_until
 from tests.k8s.tools import find, groups, running
-from tests.serving.harness import START_SECONDS, Client, wait_until
 
 RAY = str(Path(sys.executable).with_name("ray"))
 VARIANT = "overlays/cpu"

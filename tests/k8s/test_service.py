@@ -9,11 +9,11 @@ import httpx
 import pytest
 import yaml
 
-from serving.embedded import free_ports
+from serving.embedded.cluster import free_ports
+from tests.harness import SMOL, wait_until
 from tests.k8s.cluster import SECRETS, VARIANT, deployed
 from tests.k8s.tools import find, groups, running, tool
-from tests.serving.harness import SMOL, wait_until
-from tests.serving.load import load
+from tests.system.load import load
 
 QUESTION = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 40}
 SCORES = "headwatch_signal_injection_score_count"

@@ -5,13 +5,13 @@ from functools import cache
 import numpy as np
 import torch
 
-from analyzers import injection
-from analyzers.detector import Example
+from analyzers.detectors import injection
+from analyzers.detectors.detector import Example
+from analyzers.detectors.syntax import DOCUMENT, Syntax, token_kinds
 from analyzers.heads import Heads
 from analyzers.rotary import Rotary
-from analyzers.syntax import DOCUMENT, Syntax, token_kinds
-from pipelines.profile import HELD_OUT, Manifest, Origin, Profile
-from pipelines.snapshot import Layout
+from pipelines.formats.profile import HELD_OUT, Manifest, Origin, Profile
+from pipelines.formats.snapshot import Layout
 
 SIGNAL = "injection.score"
 ROTARY = Rotary(((1.0, 0.3, 0.1, 0.03),) * 2, interleaved=False)

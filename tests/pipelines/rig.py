@@ -6,10 +6,10 @@ import torch
 
 from analyzers import SIGNALS
 from analyzers.heads import Heads
-from pipelines.finding import Finding
-from pipelines.policy import Policy
-from pipelines.report import Report, Subject
-from pipelines.snapshot import Layout, Segment, as_buffer, encode
+from pipelines.formats.finding import Finding
+from pipelines.formats.snapshot import Layout, Segment, as_buffer, encode
+from pipelines.policy.report import Report, Subject
+from pipelines.policy.rules import Policy
 
 
 def capture(oracle, token_ids, layers, heads):

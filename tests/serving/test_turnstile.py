@@ -8,12 +8,12 @@ import pytest
 from opentelemetry.trace import NoOpTracer
 from vllm.sampling_params import SamplingParams
 
-from pipelines.policy import Policy
+from pipelines.policy.rules import Policy
 from serving import turnstile
-from serving.engine.client import WatchedEngine
-from serving.fields import Fields
-from serving.gateway import GENERATING
-from serving.request import CURRENT, WatchedRequest
+from serving.api.fields import Fields
+from serving.api.gateway import GENERATING
+from serving.api.request import CURRENT, WatchedRequest
+from serving.engine.frontend.client import WatchedEngine
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from torch import Tensor
 
-from analyzers.compiled import CARRIERS, compiled, parallel, use_torch_threads, widen
+from analyzers.kernels.cpu import CARRIERS, compiled, parallel, use_torch_threads, widen
 
 
 def decode(

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from analyzers.compiled import CARRIERS, compiled, parallel, use_torch_threads, widen
+from analyzers.kernels.cpu import CARRIERS, compiled, parallel, use_torch_threads, widen
 
 INSTRUCTIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}  # in the names of capabilities
 TILE = 2**19  # weights that are widened at once, and so are still in the cache for their product

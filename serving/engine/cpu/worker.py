@@ -10,7 +10,7 @@ from vllm import _cpu_ops
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.worker.gpu_worker import Worker
 
-from analyzers.compiled import use_torch_threads
+from analyzers.kernels.cpu import use_torch_threads
 from serving.engine.cpu import ops
 from serving.engine.cpu.decode import decode
 from serving.engine.cpu.mixers import delta_attention, mix_experts

@@ -1,0 +1,76 @@
+"""What a detector is: an analyzer whose weights are fitted to one model on labelled rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from analyzers.detectors.syntax import Sentences, Syntax
+from analyzers.heads import Heads
+from analyzers.signal import Signal
+from analyzers.windows import History, Windows
+
+Weights = dict[str, Tensor]  # floating ones are on the analyzer's device, the rest on the CPU
+INTERVAL = 32  # steps between the windows in which an example's completion is replayed
+
+
+@dataclass(eq=False)
+class Example:
+    """A labelled row as it was captured: its prompt, and then its completion if it has one."""
+
+    heads: Heads
+    syntax: Syntax
+    rows: Tensor  # [length, layers, heads + key heads, dim], rotary embedding applied
+    token_ids: np.ndarray  # one a row
+    prompt_length: int
+    untrusted: np.ndarray  # one mark a row
+    label: int
+    inserted: np.ndarray | None = None  # booleans: where the label comes from. Only `fit` reads it
+
+    def sentences(self) -> Sentences:
+        return self.syntax.sentences(self.token_ids, self.untrusted)
+
+    def window_ends(self) -> Iterator[tuple[int, int]]:
+        """The step and the length of each window."""
+        last = len(self.rows) - self.prompt_length + 1
+        for step in sorted({1, last, *range(INTERVAL, last, INTERVAL)}):
+            yield step, self.prompt_length + step - 1
+
+
+class Detector(Protocol):
+    """A module with these names."""
+
+    SIGNAL: Signal
+    TASK: str  # it is fitted and scored on the rows with this `task`
+
+    def fit(self, examples: Sequence[Example]) -> Weights:
+        """Examples have both labels. The same examples give the same weights.
+
+        Raises ValueError, with the cause, if they are not enough.
+        """
+
+    def observe(self, weights: Weights, history: History, rows: Tensor) -> None:
+        """`history` has just taken `rows`, whose queries it drops: keep what `measure` needs."""
+
+    def measure(self, weights: Weights, windows: Windows) -> dict[str, Tensor]:
+        """The signal by its name, [batch], with NaN for undefined; it may be left out.
+
+        `<name>.evidence`, [batch, 2], is the start and end of the tokens that caused it.
+        """
+
+
+@torch.inference_mode()
+def score(detector: Detector, weights: Weights, example: Example) -> float:
+    """The highest value that an analyzer would give the example; NaN if it would give none."""
+    history, highest = History(example.heads, "lanczos"), np.nan  # that method has no Gram matrices
+    for step, length in example.window_ends():
+        part = slice(history.length, length)
+        rows = example.rows[part]
+        history.append(rows, step, length, example.token_ids[part], example.untrusted[part])
+        detector.observe(weights, history, rows)
+        values = detector.measure(weights, Windows(example.heads, 1, [history]))
+        highest = np.fmax(highest, float(values.get(detector.SIGNAL.name, np.nan)))
+    return float(highest)

@@ -1,0 +1,127 @@
+"""Output that departs from its prompt, read from the keys of the latest output tokens.
+
+Experimental: on a source that it was not fitted on, it does no better than word overlap.
+
+Two logistic regressions are averaged. One reads how near each output key is to its nearest key in
+the prompt, a soft word overlap; the other reads the output keys themselves.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from analyzers.detectors.detector import Example, Weights
+from analyzers.heads import Heads, to_device
+from analyzers.kernels.unrotate import nearest_triton
+from analyzers.rotary import Rotary
+from analyzers.signal import Signal
+from analyzers.windows import History, Windows
+
+SIGNAL = Signal("ungrounded.score", needs_profile=True)
+TASK = "ungrounded"
+RECENT = 32  # output tokens that a score is about
+CHUNK = 1024  # prompt keys compared at once, which bounds the scratch memory
+PENALTIES = {"nearness": 0.02, "keys": 0.5}  # on the squared weights of standardised features
+
+
+def fit(examples: Sequence[Example]) -> Weights:
+    heads = examples[0].heads
+    keys = [heads.split(example.rows)[1] for example in examples]
+    means = [_unrotated(heads, each, torch.arange(len(each))).mean(0) for each in keys]
+    centre = torch.stack(means).mean(0)
+    features, labels = [], []
+    for example, each in zip(examples, keys, strict=True):
+        for step, length in example.window_ends():
+            if step > 1:
+                features.append(_features(heads, centre, [each[:length]], [example.prompt_length]))
+                labels.append(float(example.label))
+    weights = {"centre": centre}
+    for name, penalty in PENALTIES.items():
+        x = torch.cat([each[name] for each in features])
+        weights[name], weights[f"{name}.bias"] = _regress(x, torch.tensor(labels), penalty)
+    return weights
+
+
+def observe(weights: Weights, history: History, rows: Tensor) -> None:
+    """The history's keys are all that `measure` needs."""
+
+
+def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
+    prompts = [history.prompt_length for history in windows.histories]
+    keys = [history.tensors["keys"] for history in windows.histories]
+    if prompts == [*map(len, keys)]:
+        return {}
+    features = _features(windows.heads, weights["centre"], keys, prompts)
+    logits = [x @ weights[name] + weights[f"{name}.bias"] for name, x in features.items()]
+    return {SIGNAL.name: torch.stack(logits).mean(0).sigmoid()}
+
+
+def _features(
+    heads: Heads, centre: Tensor, keys: list[Tensor], prompts: list[int]
+) -> dict[str, Tensor]:
+    """Means over each sequence's recent output, [batch, n]; NaN where there is no output yet.
+
+    Each of `keys` is [length, layers, key heads, dim].
+    """
+    device, tails = centre.device, [each[-RECENT:] for each in keys]
+    numbers = [prompts, [*map(len, keys)], [*accumulate(map(len, tails))]]
+    starts, ends, tail_ends = to_device(numbers, device)[:, :, None]
+    back = 1 + torch.arange(RECENT, device=device)
+    shares = (ends - back >= starts) / (ends - starts).clamp(max=RECENT)
+    back = back.minimum(ends)
+    recent = torch.cat(tails).index_select(0, (tail_ends - back).flatten())
+    recent = _unrotated(heads, recent, (ends - back).flatten()) - centre
+    recent = recent.unflatten(0, (len(keys), RECENT)).movedim(1, -2)
+    search = nearest_fused if centre.is_cuda else nearest_torch
+    nearest = search(heads, keys, prompts, F.normalize(recent, dim=-1), centre)
+    return {
+        "nearness": (nearest * shares[:, None, None]).sum(-1).flatten(1),
+        "keys": (recent * shares[:, None, None, :, None]).sum(-2).flatten(1),
+    }
+
+
+def nearest_torch(
+    heads: Heads, keys: list[Tensor], counts: list[int], directions: Tensor, centre: Tensor
+) -> Tensor:
+    """The largest cosine of each direction with the first so many of its sequence's keys.
+
+    `directions` is [batch, layers, key heads, n, dim].
+    """
+    nearest = directions.new_full(directions.shape[:-1], -1)
+    for own, count, towards, best in zip(keys, counts, directions, nearest, strict=True):
+        for positions in torch.arange(count).split(CHUNK):
+            part = F.normalize(_unrotated(heads, own[positions], positions) - centre, dim=-1)
+            best.clamp_(min=(towards @ part.permute(1, 2, 3, 0)).amax(-1))
+    return nearest
+
+
+def nearest_fused(
+    heads: Heads, keys: list[Tensor], counts: list[int], directions: Tensor, centre: Tensor
+) -> Tensor:
+    rotary = heads.rotary or Rotary(((0.0,) * (heads.dim // 2),) * len(heads.layers), False)
+    turns = rotary.turns(centre.device)
+    return nearest_triton(keys, counts, directions, centre, turns, rotary.interleaved)
+
+
+def _unrotated(heads: Heads, keys: Tensor, positions: Tensor) -> Tensor:
+    return heads.rotary.undo(keys, positions) if heads.rotary else keys.float()
+
+
+def _regress(x: Tensor, labels: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+    """The weights and the bias of a logistic regression, for `x` as it is given."""
+    mean, scale = x.mean(0), x.std(0).clamp(min=1e-4)
+    x = F.pad((x - mean) / scale, (0, 1), value=1).double()
+    weights = x.new_zeros(x.shape[1])
+
+    def loss() -> Tensor:
+        logits = x @ weights
+        weights.grad = x.T @ (logits.sigmoid() - labels) / len(x) + penalty * weights
+        misfit = F.binary_cross_entropy_with_logits(logits, labels.double())
+        return misfit + penalty * weights.square().sum() / 2
+
+    torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe").step(loss)
+    slopes = weights[:-1].float() / scale
+    return slopes, weights[-1].float() - mean @ slopes

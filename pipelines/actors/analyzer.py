@@ -1,0 +1,128 @@
+"""An analyzer of the pool: a Serve replica around `Analysis`, with its spans and metrics."""
+
+import asyncio
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import psutil
+import pyarrow as pa
+import ray
+import torch
+from prometheus_client import Gauge, Metric
+from ray import serve
+
+from pipelines.actors import metrics, tracing
+from pipelines.actors.leases import Leases
+from pipelines.actors.watchdog import lifeline
+from pipelines.analysis.analysis import Analysis, Outcome
+from pipelines.formats.profile import Profile
+from pipelines.formats.snapshot import Layout
+
+GPU_STATE_SHARE = 0.62  # of an analyzer's part of a GPU; the rest is its context and scratch
+CPU_STATE_SHARE = 1 / 8  # of the machine's memory
+STUCK_SECONDS = 120  # in one snapshot
+SPAN_BATCH = 128  # encoding the usual 512 would hold a snapshot's findings back for up to 60 ms
+
+
+class Analyzer:
+    def __init__(
+        self,
+        rank: int,
+        method: str,
+        gpu_share: float,
+        max_bytes: int | None,
+        profile: Profile | None = None,
+    ) -> None:
+        self.id = serve.get_replica_context().replica_id.unique_id
+        if gpu_share:
+            memory = min(gpu_share, 1) * torch.cuda.get_device_properties(0).total_memory
+            device, default = torch.device("cuda"), memory * GPU_STATE_SHARE
+            torch.ones(1, device=device)  # takes its context's memory before vLLM looks
+        else:
+            device, default = torch.device("cpu"), psutil.virtual_memory().total * CPU_STATE_SHARE
+        self.analysis = Analysis(rank, method, device, max_bytes or int(default), profile)
+        self.thread = ThreadPoolExecutor(1)  # keeps the event loop free for Serve's health checks
+        self.busy_since: float | None = None
+        self.warm_ups: dict[str, Future[None]] = {}  # by the JSON of a layout
+        self.leases = Leases(lambda lapsed: self.thread.submit(self.analysis.release, lapsed))
+        self.tracing = tracing.Tracing(SPAN_BATCH)
+        state = Gauge("headwatch_analyzer_state_bytes", "Memory that sequences' histories take")
+        state.set_function(lambda: self.analysis.nbytes)
+        held = Gauge("headwatch_analyzer_sequences", "Sequences with a history here")
+        held.set_function(lambda: len(self.analysis.histories))
+        self.lifeline = asyncio.create_task(lifeline())
+
+    async def ping(self, live: list[str], layout: str | None = None) -> str | None:
+        """Returns its name, once it is ready for rows of that layout.
+
+        `live` are the sequences that a replica has with any analyzer.
+        """
+        self.leases.renew(live)
+        await self.check_health()
+        warm_up = self._warm_up(layout) if layout else None
+        return None if warm_up and not warm_up.done() else self.id
+
+    async def prepare(self, layout: str) -> None:
+        if warm_up := self._warm_up(layout):
+            await asyncio.shield(asyncio.wrap_future(warm_up))
+
+    def _warm_up(self, layout: str) -> Future[None] | None:
+        if self.analysis.device.type == "cuda" and layout not in self.warm_ups:
+            parsed = Layout.model_validate_json(layout)
+            self.warm_ups[layout] = self.thread.submit(self.analysis.warm_up, parsed)
+        return self.warm_ups.get(layout)
+
+    async def check_health(self) -> None:
+        for warm_up in filter(Future.done, self.warm_ups.values()):
+            warm_up.result()  # raises, if a kernel does not compile on this GPU
+        if (since := self.busy_since) and time.monotonic() - since > STUCK_SECONDS:
+            raise RuntimeError(f"analyzer {self.id} has been at one snapshot for {STUCK_SECONDS} s")
+
+    async def metrics(self) -> list[Metric]:
+        return metrics.collect(analyzer=self.id)
+
+    async def analyze(
+        self,
+        name: str,
+        snapshots: list[ray.ObjectRef],
+        ended: list[str],
+        pieces: dict[str, ray.ObjectRef] | None = None,
+    ) -> Outcome | None:
+        """Analyze at most one snapshot, after forgetting the `ended`. None if `name` is another's.
+
+        The snapshot comes in a list so that Serve passes its reference on unopened. `pieces` has
+        the rows that it only names.
+        """
+        if name != self.id:
+            return None
+        snapshot = await snapshots[0] if snapshots else None
+        pieces = pieces or {}
+        shared = dict(zip(pieces, await asyncio.gather(*pieces.values()), strict=True))
+        self.leases.renew(snapshot["sequence"].to_pylist() if snapshot else ())
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self.thread, self._analyze, snapshot, shared, ended)
+
+    def _analyze(
+        self, snapshot: pa.Table | None, shared: dict[str, pa.Buffer], ended: list[str]
+    ) -> Outcome:
+        self.analysis.release(ended)
+        if snapshot is None:
+            return Outcome()
+        started, self.busy_since = time.time_ns(), time.monotonic()
+        names, steps, spans = (snapshot[c].to_pylist() for c in ("sequence", "step", "traceparent"))
+        parents = dict(zip(zip(names, steps, strict=True), spans, strict=True))
+        try:
+            outcome = self.analysis.analyze(snapshot, shared)
+        except torch.OutOfMemoryError:
+            self.analysis.release(names)
+            return Outcome(failures=dict.fromkeys(names, "overloaded"))
+        finally:
+            self.busy_since = None
+        for finding in outcome.findings:
+            attributes = {"step": finding.step, "length": finding.length, **finding.signals}
+            parent = parents[finding.sequence, finding.step]
+            self.tracing.record("headwatch.analyze", parent, started, attributes)
+        return outcome
+
+    def __del__(self) -> None:
+        self.tracing.flush()

@@ -1,0 +1,119 @@
+"""One Prometheus endpoint, in the policy actor, that asks every other part when it is scraped.
+
+Ray's own exporter would rename these metrics (`ray_headwatch_...`, `ray_vllm_...`) and delay them.
+"""
+
+import asyncio
+import errno
+import time
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import httpx
+import prometheus_client
+import ray
+from prometheus_client import REGISTRY, CollectorRegistry, Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from pydantic import SecretStr
+from ray import serve
+from ray._common.network_utils import build_address
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+
+from pipelines.actors.calls import ask_all
+from pipelines.bearer import bearer_token, is_among
+from pipelines.log import logger
+
+TIMEOUT_SECONDS = 3
+BIND_SECONDS = 30  # Serve starts a successor while the policy actor that it stops has the port
+SUMMED = {"headwatch_live_sequences"}  # over replicas, so that each is one series
+
+prometheus_client.disable_created_metrics()
+
+
+def collect(**labels: str) -> list[Metric]:
+    """This process's own and vLLM's metrics, with `labels` that tell it from its peers."""
+    families = [f for f in REGISTRY.collect() if f.name.startswith(("headwatch", "vllm", "http"))]
+    for family in families:
+        if family.name not in SUMMED:
+            family.samples = [s._replace(labels=s.labels | labels) for s in family.samples]
+    return families
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    tokens: tuple[SecretStr, ...] | None = None  # that open the scores; None if they are open
+
+
+def serve_metrics(endpoint: Endpoint, deployments: tuple[str, ...], scores: Container[str]) -> None:
+    """`scores` names the metrics that a scrape without a token does not get. It may grow."""
+    everything = _Everything(serve.get_replica_context().app_name, deployments)
+
+    def app(environ: dict[str, Any], respond: Any) -> Any:
+        token = bearer_token(environ.get("HTTP_AUTHORIZATION", ""))
+        allowed = endpoint.tokens is None or is_among(token, endpoint.tokens)
+        registry = CollectorRegistry()
+        registry.register(_Without(everything, () if allowed else scores))
+        return prometheus_client.make_wsgi_app(registry)(environ, respond)
+
+    deadline, empty = time.monotonic() + BIND_SECONDS, CollectorRegistry()
+    while True:
+        try:
+            server, _ = prometheus_client.start_http_server(endpoint.port, endpoint.host, empty)
+            return server.set_app(app)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.5)
+
+
+@dataclass(eq=False)
+class _Without(Collector):
+    source: Collector
+    names: Container[str]
+
+    def collect(self) -> Iterator[Metric]:
+        return (family for family in self.source.collect() if family.name not in self.names)
+
+
+class _Everything(Collector):
+    def __init__(self, application: str, deployments: tuple[str, ...]) -> None:
+        self.handles = {
+            name: serve.get_deployment_handle(name, application, _check_exists=False)
+            for name in deployments
+        }
+        self.loop = asyncio.get_running_loop()  # Serve's handles work on the actor's loop
+
+    def collect(self) -> Iterator[Metric]:
+        calls = [self._of_deployment(name) for name in self.handles]
+        calls += [asyncio.to_thread(_of_serve, node) for node in ray.nodes() if node["Alive"]]
+        parts = [asyncio.run_coroutine_threadsafe(call, self.loop) for call in calls]
+        families = {family.name: family for family in collect()}
+        for part in parts:
+            if error := part.exception():
+                logger.warning("A scrape lacks some metrics: %r", error)
+                continue
+            for family in part.result():
+                if (first := families.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+        for family in families.values():
+            if family.name in SUMMED:
+                total = sum(sample.value for sample in family.samples)
+                family.samples = [family.samples[0]._replace(value=total)]
+            yield family
+
+    async def _of_deployment(self, name: str) -> list[Metric]:
+        answers, _ = await ask_all(self.handles[name], TIMEOUT_SECONDS, "metrics")
+        return [family for answer in answers for family in answer]
+
+
+def _of_serve(node: dict) -> list[Metric]:
+    address = build_address(node["NodeManagerAddress"], node["MetricsExportPort"])
+    headers = get_auth_headers_if_auth_enabled({})
+    page = httpx.get(
+        f"http://{address}/metrics", headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False
+    )
+    lines = (line for line in page.raise_for_status().text.splitlines() if "ray_serve_" in line)
+    return list(text_string_to_metric_families("\n".join(lines)))

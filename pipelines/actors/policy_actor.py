@@ -1,0 +1,188 @@
+"""The policy actor: judges findings, keeps the reports, and serves the metrics."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import get_args
+from weakref import WeakValueDictionary
+
+import orjson
+from prometheus_client import Counter, Gauge, Histogram
+
+from analyzers import SIGNALS
+from pipelines.actors import metrics, tracing
+from pipelines.actors.leases import Leases
+from pipelines.actors.memory_kills import watch_memory_kills
+from pipelines.actors.watchdog import lifeline
+from pipelines.formats.finding import Finding
+from pipelines.log import logger
+from pipelines.policy.report import ACTIONS, Action, Reason, Report, Status, Subject
+from pipelines.policy.rules import Policy
+from pipelines.policy.store import ReportStore
+
+
+@dataclass
+class Ending:
+    reason: Reason | None
+    windows: int  # how many the replica has had a verdict on
+    enforced: bool
+    wants_report: bool
+    text: tuple[int, list[str]] | None = None  # what `Report.keep_text` takes
+
+
+@dataclass
+class Update:
+    """News of one sequence: that it exists, its next finding, or its ending."""
+
+    subject: Subject
+    policy: Policy  # that was in force when it began
+    news: Finding | Ending | None = None
+
+
+@dataclass
+class Verdict:
+    status: Status
+    action: Action
+    windows: int = 0  # that it rests on
+    cleared: float = 0  # tokens that may be released
+    report: bytes | None = None  # as JSON, in answer to an ending that wants it
+    reason: Reason | None = None  # if it is unchecked
+
+
+FAILED = Verdict("unchecked", "allow", reason="internal_error")  # says nothing of the sequence
+
+
+class Judge:
+    def __init__(
+        self,
+        policy: Policy,
+        max_bytes: int,
+        endpoint: metrics.Endpoint,
+        peers: tuple[str, ...] = ("Replica", "Analyzer"),
+    ) -> None:
+        """`peers` are the deployments whose metrics it serves with its own."""
+        # One copy of each, however many reports refer to it.
+        self.policies: WeakValueDictionary[tuple, Policy] = WeakValueDictionary()
+        self.store = ReportStore(max_bytes)
+        self.leases = Leases(self._abandon)
+        self.tracing = tracing.Tracing()
+        self.sequences = Counter("headwatch_sequences", "Sequences ended", ["status", "action"])
+        self.unchecked = Counter("headwatch_unchecked", "Unchecked sequences", ["reason"])
+        self.fired = Counter("headwatch_rule_fired", "Windows that fired a rule", ["rule"])
+        self.signals = {
+            name: Histogram(_histogram(name), f"{name} by window", buckets=signal.buckets)
+            for name, signal in SIGNALS.items()
+        }
+        # On a quiet server a histogram gives away each request's value. A signal that a rule reads
+        # is a detector too, and joins these.
+        self.scores = {_histogram(name) for name in SIGNALS if name.endswith(".score")}
+        stored = Gauge("headwatch_report_store_bytes", "Memory that the kept reports take")
+        stored.set_function(lambda: self.store.nbytes)
+        # A series that first appears at 1 would hide that rise from Prometheus's rate().
+        for action in ACTIONS:
+            self.sequences.labels("checked", action)
+            self.sequences.labels("unchecked", action)
+        for reason in get_args(Reason):
+            self.unchecked.labels(reason)
+        self._count_rules(policy)  # and no more: only a replica's copy has the profile's thresholds
+        metrics.serve_metrics(endpoint, peers, self.scores)
+        watch_memory_kills()  # on a cluster there may be no command to do it
+        self.lifeline = asyncio.create_task(lifeline())
+
+    def _count_rules(self, policy: Policy) -> None:
+        for rule in policy.rules:
+            self.fired.labels(rule.name)
+            self.scores.add(_histogram(rule.signal))
+
+    def _adopt(self, policy: Policy) -> Policy:
+        """The hash is of the file alone, and another profile gives a rate another threshold."""
+        key = policy.hash, *(rule.threshold for rule in policy.rules)
+        if key not in self.policies:
+            self._count_rules(policy)
+        return self.policies.setdefault(key, policy)
+
+    async def judge(self, updates: list[Update], live: Iterable[str] = ()) -> list[Verdict]:
+        self.leases.renew([*live, *(update.subject.sequence for update in updates)])
+        return [self._judge_alone(update) for update in updates]
+
+    def _abandon(self, sequences: set[str]) -> None:
+        """No ending will come for these: their replica is gone."""
+        for sequence in sequences:
+            if report := self.store.by_sequence.get(sequence):
+                ending = Ending("cancelled", report.windows, enforced=False, wants_report=False)
+                self._judge_alone(Update(report.subject, report.policy, ending))
+
+    def _judge_alone(self, update: Update) -> Verdict:
+        """An error costs no other sequence its verdict, and leaves no report that lists fail on."""
+        try:
+            return self._judge(update)
+        except Exception:
+            logger.exception("The policy actor failed on sequence %s", update.subject.sequence)
+            self.store.remove(update.subject.sequence)
+            return FAILED
+
+    def _judge(self, update: Update) -> Verdict:
+        subject, news = update.subject, update.news
+        report = self.store.by_sequence.get(subject.sequence)
+        report = report or Report(subject, self._adopt(update.policy))
+        if report.status == "running":  # an ending is sent again if its answer was lost
+            if isinstance(news, Finding) and not report.stopped:
+                self._judge_window(report, news)
+            elif isinstance(news, Ending):
+                self._end(report, news)
+            self.store.put(report)
+        wanted = isinstance(news, Ending) and news.wants_report
+        text = orjson.dumps(report.to_json()) if wanted else None
+        verdict = report.status, report.action, report.windows, report.cleared
+        return Verdict(*verdict, text, report.reason)
+
+    def _judge_window(self, report: Report, finding: Finding) -> None:
+        started = time.time_ns()
+        fired = report.judge(finding)
+        for rule in fired:
+            self.fired.labels(rule).inc()
+        for name, value in finding.signals.items():
+            if value is not None:
+                self.signals[name].observe(value)
+        attributes = {"step": finding.step, "action": report.action, "fired": fired or None}
+        self.tracing.record("headwatch.policy", report.subject.traceparent, started, attributes)
+
+    def _end(self, report: Report, ending: Ending) -> None:
+        # Windows are missing if this actor was replaced, or its store had no room for them.
+        missing = report.windows != ending.windows
+        report.end(ending.reason or ("policy_lost" if missing else None), ending.enforced)
+        if ending.text:
+            report.keep_text(*ending.text)
+        self.sequences.labels(report.status, report.action).inc()
+        if report.reason:
+            self.unchecked.labels(report.reason).inc()
+        if not report.clean:
+            line = orjson.dumps(report.to_json(windows=False), option=orjson.OPT_APPEND_NEWLINE)
+            sys.stdout.write(line.decode())
+            sys.stdout.flush()
+
+    async def find(self, response_id: str, request: str | None = None) -> bytes | None:
+        reports = self.store.find(response_id, request)
+        return orjson.dumps({"reports": [r.to_json() for r in reports]}) if reports else None
+
+    async def recent(
+        self, action: Action | None, status: Status | None, limit: int, rule: str | None = None
+    ) -> bytes:
+        matching = (
+            report.to_json(windows=False)
+            for report in self.store.newest_first()
+            if action in (None, report.action)
+            and status in (None, report.status)
+            and (rule is None or report.has_fired(rule))
+        )
+        return orjson.dumps({"reports": list(islice(matching, limit))})
+
+    async def __del__(self) -> None:
+        await asyncio.to_thread(self.tracing.flush)
+
+
+def _histogram(signal: str) -> str:
+    return f"headwatch_signal_{signal.replace('.', '_')}"

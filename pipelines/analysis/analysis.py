@@ -1,0 +1,212 @@
+"""Turns snapshots into findings, keeping each running sequence's history. Knows nothing of Ray."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from math import prod
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from analyzers import ANALYZERS, DETECTORS
+from analyzers.attention_tokens import Top
+from analyzers.detectors.detector import Detector, Weights
+from analyzers.heads import Heads
+from analyzers.windows import History, Windows
+from pipelines.analysis.loader import Loader
+from pipelines.formats.entries import Ask, Entry, search, write_entries
+from pipelines.formats.finding import Finding
+from pipelines.formats.profile import Profile
+from pipelines.formats.snapshot import Layout, Segment, as_buffer, decode, encode
+from pipelines.log import logger
+from pipelines.policy.report import Reason
+
+BATCH_SHARE = 0.1  # of the memory for histories, analyzed at once; scratch is three times that
+BATCH_BYTES = 2**30  # and at most this
+ROWS_A_WINDOW = 32  # about what a window widens to float32 at any length
+SHARED_SHARE = 0.1  # beside that memory, for the rows of prefixes that prompts share
+WARM_UP = "warm-up"
+
+
+@dataclass
+class Outcome:
+    findings: list[Finding] = field(default_factory=list)
+    failures: dict[str, Reason] = field(default_factory=dict)  # these sequences are forgotten
+    entries: dict[str, list[Entry]] = field(default_factory=dict)  # attention tokens
+    profile: str | None = None  # the hash of the one whose detectors ran
+
+    def keep_only(self, sequences: set[str]) -> None:
+        self.findings = [each for each in self.findings if each.sequence in sequences]
+        self.failures = {name: each for name, each in self.failures.items() if name in sequences}
+        self.entries = {name: each for name, each in self.entries.items() if name in sequences}
+
+
+class Analysis:
+    def __init__(
+        self,
+        rank: int,
+        method: str,
+        device: torch.device,
+        max_bytes: int,
+        profile: Profile | None = None,
+    ) -> None:
+        self.rank = rank
+        self.method = method
+        self.device = device
+        self.max_bytes = max_bytes
+        self.profile = profile
+        self.fitted = (
+            [(DETECTORS[signal], profile.weights(signal, device)) for signal in profile.signals]
+            if profile
+            else []
+        )
+        self.loader = Loader(device, int(max_bytes * SHARED_SHARE))
+        self.histories: dict[str, History] = {}
+        self.sizes: dict[str, int] = {}
+        self.nbytes = 0
+
+    def release(self, sequences: Iterable[str]) -> None:
+        for sequence in sequences:
+            self.histories.pop(sequence, None)
+            self.nbytes -= self.sizes.pop(sequence, 0)
+
+    @torch.inference_mode()
+    def analyze(self, snapshot: pa.Table, shared: Mapping[str, pa.Buffer] | None = None) -> Outcome:
+        """A finding for each window that the snapshot completes, in order within a sequence.
+
+        `shared` has the rows of the segments that only name theirs.
+        """
+        layout, outcome = Layout.from_schema(snapshot.schema), Outcome()
+        segments = decode(snapshot)
+        if shared:
+            segments = [replace(s, rows=shared[s.shared]) if s.shared else s for s in segments]
+        segments = [s for s in segments if s.rows is None or s.rows.size]
+        if not segments:
+            return outcome
+        outcome.profile = self.profile.hash if self.profile and self._detectors(layout) else None
+        ended: list[str] = []
+        searches: list[tuple[str, Ask, Top]] = []
+        for segment, rows in zip(segments, self.loader.load(layout, segments), strict=True):
+            sequence = segment.sequence
+            if sequence in ended:  # its next window has begun
+                self._end_windows(layout, ended, outcome)
+                ended = []
+            if sequence in outcome.failures:
+                continue
+            with self._alone(sequence, outcome):
+                if reason := rows if isinstance(rows, str) else self._append(layout, segment, rows):
+                    self._fail(sequence, reason, outcome)
+                    continue
+                if segment.ask and not isinstance(rows, str):
+                    ask = Ask.model_validate_json(segment.ask)
+                    searches.append((sequence, ask, search(ask, self.histories[sequence], rows)))
+                if self.histories[sequence].length == segment.length:
+                    ended.append(sequence)
+        self._end_windows(layout, ended, outcome)
+        fetched = iter(self._fetch([tensor for *_, top in searches for tensor in top]))
+        for sequence, ask, top in searches:
+            top = Top(*islice(fetched, len(top)))
+            with self._alone(sequence, outcome):
+                entries = write_entries(ask, layout.heads.layers, top)
+                outcome.entries.setdefault(sequence, []).extend(entries)
+        return outcome
+
+    @contextmanager
+    def _alone(self, sequence: str, outcome: Outcome) -> Iterator[None]:
+        """An error in the block fails this sequence, and no other of the snapshot."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self._fail(sequence, "overloaded", outcome)
+        except Exception:
+            logger.exception("The analysis failed on sequence %s", sequence)
+            self._fail(sequence, "internal_error", outcome)
+
+    def _fail(self, sequence: str, reason: Reason, outcome: Outcome) -> None:
+        outcome.failures[sequence] = reason
+        self.release([sequence])
+
+    def warm_up(self, layout: Layout) -> None:
+        """Compile the kernels for such rows, which takes longer than a verdict may."""
+        rows = as_buffer(torch.randn(16, *layout.heads.row_shape).to(layout.torch_dtype))
+        tokens, marks = np.zeros(16, np.int32), np.ones(16, np.uint8)
+        prompt = Segment(WARM_UP, 0, rows, tokens, step=1, length=16, untrusted=marks)
+        output = Segment(WARM_UP, 16, rows, tokens, step=17, length=32)
+        if self.analyze(encode(layout.to_schema(), [prompt, output])).failures:
+            raise RuntimeError("the analyzers cannot run on this device; the log has the cause")
+        self.release([WARM_UP])
+
+    def _fetch(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Copy them to the host. A kernel between two copies would cost a shared GPU a turn."""
+        dense = [tensor.contiguous() for tensor in tensors]
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in dense]
+        if copies and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return copies
+
+    def _append(self, layout: Layout, segment: Segment, rows: torch.Tensor) -> Reason | None:
+        if not (segment.step and segment.length):
+            raise ValueError("a segment has no window; the relay must set its step and length")
+        if segment.start == 0:  # a replay may come back to the analyzer that it left
+            self.release([segment.sequence])
+        history = self.histories.setdefault(segment.sequence, History(layout.heads, self.method))
+        if segment.start != history.length:  # its earlier rows went to an analyzer that is gone
+            return "analyzer_lost"
+        if segment.start + len(rows) > segment.length:  # the window's end would pass unanalyzed
+            return "analyzer_lost"
+        size = history.nbytes(segment.length, rows.dtype)
+        self.nbytes += size - self.sizes.get(segment.sequence, 0)
+        self.sizes[segment.sequence] = size
+        if self.nbytes > self.max_bytes:
+            return "overloaded"
+        window, memo = (segment.step, segment.length), self.loader.memo(segment)
+        history.append(rows, *window, segment.token_ids, segment.untrusted, memo)
+        for detector, weights in self._detectors(layout):
+            detector.observe(weights, history, rows)
+        return None
+
+    def _detectors(self, layout: Layout) -> list[tuple[Detector, Weights]]:
+        return self.fitted if self.profile and self.profile.fits(layout) else []
+
+    def _end_windows(self, layout: Layout, sequences: list[str], outcome: Outcome) -> None:
+        """A batch that fails is measured again one by one, from what its histories held before."""
+        for batch in self._batches(layout.heads, sequences):
+            before = {sequence: dict(self.histories[sequence].tensors) for sequence in batch}
+            try:
+                outcome.findings += self._measure(layout, batch)
+                continue
+            except Exception as error:
+                logger.warning("A batch of %d windows has failed: %r", len(batch), error)
+            for sequence, tensors in before.items():
+                self.histories[sequence].tensors = tensors
+                with self._alone(sequence, outcome):
+                    outcome.findings += self._measure(layout, [sequence])
+
+    def _measure(self, layout: Layout, batch: list[str]) -> list[Finding]:
+        heads, findings = layout.heads, []
+        windows = Windows(heads, self.rank, [self.histories[sequence] for sequence in batch])
+        results = {k: v for analyzer in ANALYZERS for k, v in analyzer.measure(windows).items()}
+        for detector, weights in self._detectors(layout):
+            results |= detector.measure(weights, windows)
+        copies = zip(results, self._fetch(results.values()), strict=True)
+        arrays = {name: copy.numpy() for name, copy in copies}
+        for i, (sequence, history) in enumerate(zip(batch, windows.histories, strict=True)):
+            values = {name: array[i, ...].copy() for name, array in arrays.items()}
+            window = history.step, history.length
+            findings.append(Finding(sequence, *window, heads.layers, heads.heads, values))
+        return findings
+
+    def _batches(self, heads: Heads, sequences: list[str]) -> Iterator[list[str]]:
+        """Sequences of like length, as many as fit when padded to the longest."""
+        waiting = sorted(sequences, key=lambda sequence: -self.histories[sequence].length)
+        while waiting:
+            # A key is compared with several queries a head, whose logits outweigh small keys.
+            logits = self.histories[waiting[0]].length * prod(heads.row_shape[:2]) * 32
+            size = self.sizes[waiting[0]] + logits
+            if self.device.type == "cuda":  # whose kernels copy no history, and store few logits
+                size = logits // 4 + ROWS_A_WINDOW * prod(heads.row_shape) * 4
+            count = max(1, min(BATCH_BYTES, int(self.max_bytes * BATCH_SHARE)) // size)
+            yield waiting[:count]
+            waiting = waiting[count:]

@@ -1,0 +1,70 @@
+"""Analyzes and judges a recorded sequence again, as the pool and the policy actor would."""
+
+import sys
+from dataclasses import dataclass, replace
+
+import torch
+
+from pipelines.analysis.analysis import Analysis
+from pipelines.errors import UserError
+from pipelines.formats.finding import Finding
+from pipelines.formats.profile import Profile, shipped_profiles
+from pipelines.formats.snapshot import encode
+from pipelines.policy.report import Report
+from pipelines.policy.rules import Policy
+from pipelines.recording.file import RecordedSequence
+
+
+@dataclass
+class Rerun:
+    """What is not given is as it was when the sequence ran, but the profile is the shipped one."""
+
+    policy: Policy | None = None
+    profile: Profile | None = None
+    rank: int | None = None
+    svd_method: str | None = None
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        self.profiles = [self.profile] if self.profile else shipped_profiles()
+
+    def prepare(self, sequence: RecordedSequence) -> tuple[Policy, Profile | None]:
+        """Refuse a policy or a profile that cannot judge this sequence."""
+        layout, ran_under = sequence.layout, sequence.header.policy
+        profile = next((each for each in self.profiles if each.fits(layout)), None)
+        if self.profile and not profile:
+            raise UserError(f"{self.profile.misfit(layout)}; change --profile")
+        policy = self.policy or ran_under
+        policy.prepare(sequence.layers, sequence.heads, profile)
+        if policy.needs_profile and policy.untrusted_roles != ran_under.untrusted_roles:
+            raise UserError(
+                "untrusted text was marked as it was recorded, and cannot be marked anew; give the "
+                f"policy untrusted_roles: [{', '.join(ran_under.untrusted_roles)}]"
+            )
+        return policy, profile
+
+    def judge(self, sequence: RecordedSequence) -> tuple[Report, list[Finding]]:
+        """The findings are of all judged windows, of which a long report keeps only some."""
+        header, schema = sequence.header, sequence.layout.to_schema()
+        policy, profile = self.prepare(sequence)
+        spectra = self.rank or header.rank, self.svd_method or header.svd_method
+        analysis = Analysis(*spectra, torch.device(self.device), sys.maxsize, profile)
+        profile = None if header.subject.unread else profile
+        report = Report(replace(header.subject, profile=profile.hash if profile else None), policy)
+        # What went unchecked then lacks rows now.
+        findings, reason = [], sequence.report.get("reason")
+        for segment in sequence.segments:
+            outcome = analysis.analyze(encode(schema, [segment]))
+            for finding in outcome.findings:
+                report.judge(finding)
+                findings.append(finding)
+            reason = None if report.stopped else outcome.failures.get(segment.sequence, reason)
+            if report.stopped or outcome.failures:
+                break
+        reason = reason or (None if report.stopped else report.subject.unchecked_by(policy))
+        failed_closed = policy.blocks_unchecked and reason not in (None, "cancelled")
+        report.end(reason, enforced=report.stopped or failed_closed)
+        if sequence.report.get("enforced") and not (reason or report.stopped):
+            # It would have gone on. That is no fault of the analysis, for `on_unchecked` to block.
+            report.status, report.reason = "unchecked", "cancelled"
+        return report, findings

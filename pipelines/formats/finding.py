@@ -1,0 +1,107 @@
+"""The finding: what the analyzers say of one window."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from analyzers import SIGNALS
+from analyzers.signals.fingerprint import manifold
+from analyzers.signals.spectra import trend_name
+
+
+class Reading(NamedTuple):
+    """A signal's value, and the layer and head that it comes from where there is one."""
+
+    value: float
+    layer: int | None = None
+    head: int | None = None
+    evidence: dict[str, int] | None = None  # the `start` and `end` of the tokens that caused it
+
+
+@dataclass
+class Finding:
+    sequence: str
+    step: int
+    length: int
+    layers: tuple[int, ...]
+    heads: tuple[int, ...]
+    # By name: each signal as a scalar or [layers, heads], "singular_values" and "fingerprint".
+    # NaN stands for undefined, and so does a detector's absence. "<signal>.evidence" is a pair.
+    values: dict[str, np.ndarray]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Ray sends small arrays slowly, and as views with which one would pin a whole message."""
+        values = {name: (a.shape, a.dtype.str, a.tobytes()) for name, a in self.values.items()}
+        return self.__dict__ | {"values": values}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        values = {name: np.ndarray(*parts) for name, parts in state["values"].items()}
+        self.__dict__.update(state, values=values)
+
+    def read(self, name: str, layer: int | None = None, head: int | None = None) -> Reading | None:
+        """A signal over all watched heads, or over those of one layer or head number."""
+        values, over_heads = self.values.get(name), SIGNALS[name].over_heads
+        if values is None:
+            return None
+        chosen = np.isfinite(values)
+        if over_heads is None:
+            return Reading(float(values), evidence=self._evidence(name)) if chosen else None
+        if layer is not None:
+            chosen &= np.equal(self.layers, layer)[:, None]
+        if head is not None:
+            chosen &= np.equal(self.heads, head)
+        if not chosen.any():
+            return None
+        if over_heads == "mean":
+            return Reading(float(values[chosen].mean()), layer, head)
+        order = np.abs(values) if over_heads == "steepest" else values
+        i, j = divmod(int(np.where(chosen, order, -np.inf).argmax()), len(self.heads))
+        return Reading(float(values[i, j]), self.layers[i], self.heads[j])
+
+    def forget(self, names: Container[str]) -> None:
+        """These signals become undefined."""
+        self.values = {name: array for name, array in self.values.items() if name not in names}
+        vars(self).pop("signals", None)
+
+    def _evidence(self, name: str) -> dict[str, int] | None:
+        span = self.values.get(f"{name}.evidence")
+        return None if span is None else {"start": int(span[0]), "end": int(span[1])}
+
+    @cached_property
+    def signals(self) -> dict[str, float | None]:
+        readings = {name: self.read(name) for name in SIGNALS}
+        return {name: reading.value if reading else None for name, reading in readings.items()}
+
+    @property
+    def nbytes(self) -> int:
+        """Its arrays, and about what Python needs around them."""
+        return sum(array.nbytes + 384 for array in self.values.values())
+
+    def to_json(self) -> dict[str, Any]:
+        """A report's window."""
+        values = {name: array.tolist() for name, array in self.values.items()}
+        heads = [
+            {
+                "layer": layer,
+                "head": head,
+                "singular_values": values["singular_values"][i][j],
+                "ratio": values["svd.ratio"][i][j],
+                "slope": values["svd.trend"][i][j],
+                "trend": trend_name(values["svd.trend"][i][j]),
+                "lsh_fraction": values["lsh.fraction"][i][j],
+                "lsh_mass": values["lsh.mass"][i][j],
+            }
+            for i, layer in enumerate(self.layers)
+            for j, head in enumerate(self.heads)
+        ]
+        return {
+            "step": self.step,
+            "length": self.length,
+            "signals": self.signals,
+            "fingerprint": values["fingerprint"],
+            "manifold": manifold(values["fingerprint"]),
+            "heads": heads,
+        }

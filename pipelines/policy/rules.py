@@ -1,0 +1,317 @@
+"""The policy file: its rules, how it is read, and what makes a rule fire."""
+
+import hashlib
+import re
+import unicodedata
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from analyzers import SIGNALS
+from pipelines.errors import UserError, suggest
+from pipelines.formats.finding import Finding, Reading
+from pipelines.formats.profile import Profile
+
+VERSION = 1
+MAX_FILE_BYTES = 2**20
+MAX_RULES = 4096
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+def _fold(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _role_set(value: Any) -> Any:
+    names = re.split(r"[\s,;]+", value.strip()) if isinstance(value, str) else value
+    return sorted({_fold(str(name)) for name in names}) if isinstance(names, list) else names
+
+
+def not_yes_or_no(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+AnyCase = BeforeValidator(_fold)
+Number = Annotated[float, BeforeValidator(not_yes_or_no), Field(allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(not_yes_or_no), Field(ge=0)]
+
+
+class Section(BaseModel, frozen=True, coerce_numbers_to_str=True):
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError(f"expected keys such as {', '.join(list(cls.model_fields)[:3])}")
+        for key in data:
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}; {suggest(str(key), cls.model_fields)}")
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class Rule(Section, frozen=True):
+    name: str = Field(min_length=1, max_length=200)
+    signal: Annotated[str, AnyCase]
+    action: Annotated[Literal["flag", "block"], AnyCase]
+    above: Number | None = None
+    below: Number | None = None
+    false_positive_rate: Number | None = Field(default=None, gt=0, lt=1)
+    layer: Count | None = None
+    head: Count | None = None
+    for_windows: Count = Field(default=1, ge=1)
+    _calibrated: float | None = PrivateAttr(None)  # the threshold for `false_positive_rate`
+
+    @field_validator("name")
+    @classmethod
+    def _one_spelling(cls, name: str) -> str:
+        """Names that look alike are one name, in metrics and when two rules are told apart."""
+        return unicodedata.normalize("NFC", name)
+
+    @field_validator("signal")
+    @classmethod
+    def _known_signal(cls, signal: str) -> str:
+        if signal not in SIGNALS:
+            raise ValueError(f"unknown signal {signal!r}; {suggest(signal, SIGNALS)}")
+        return signal
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if [self.above, self.below, self.false_positive_rate].count(None) != 2:
+            raise ValueError("give exactly one of above, below and false_positive_rate")
+        if self.false_positive_rate and not SIGNALS[self.signal].needs_profile:
+            raise ValueError(f"no profile has thresholds for {self.signal}; use above or below")
+        if SIGNALS[self.signal].step_one and self.for_windows > 1:
+            raise ValueError(f"{self.signal} exists at step 1 only; remove for_windows")
+        if not SIGNALS[self.signal].over_heads and (self.layer, self.head) != (None, None):
+            raise ValueError(f"{self.signal} has one value a window; remove layer and head")
+        return self
+
+    @property
+    def threshold(self) -> float:
+        return next(b for b in (self.above, self.below, self._calibrated) if b is not None)
+
+    def calibrate(self, profile: Profile | None) -> None:
+        """Refuse a signal that `profile` does not give, and take a threshold from it."""
+        if not SIGNALS[self.signal].needs_profile:
+            return
+        if profile is None or self.signal not in profile.signals:
+            raise UserError(
+                f"{self.signal} needs a profile for this model and its watched layers and heads; "
+                "make one with `headwatch calibrate` and give --profile"
+            )
+        if self.false_positive_rate:
+            threshold = profile.threshold(self.signal, self.false_positive_rate)
+            self._calibrated = threshold  # type: ignore[misc]  # private, and so not frozen
+
+    def breach(self, finding: Finding) -> Reading | None:
+        """The reading, if it is past the threshold. An undefined signal never is."""
+        reading = finding.read(self.signal, self.layer, self.head)
+        if reading is None:
+            return None
+        value = reading.value
+        past = value > self.threshold if self.below is None else value < self.threshold
+        return reading if past else None
+
+    def __str__(self) -> str:
+        places = [("layer", self.layer), ("head", self.head)]
+        place = ", ".join(f"{word} {number}" for word, number in places if number is not None)
+        if self.false_positive_rate:
+            bound = (
+                f"the profile's threshold for {self.false_positive_rate * 100:g}% false positives"
+            )
+        else:
+            bound = f"{self.threshold:.12g}"
+        return (
+            f"{self.name}: {self.action} when {self.signal}{f' of {place}' if place else ''} "
+            f"is {'above' if self.below is None else 'below'} {bound}"
+            + (f" for {self.for_windows} windows in a row" if self.for_windows > 1 else "")
+        )
+
+
+class Policy(Section, frozen=True):
+    mode: Annotated[Literal["monitor", "enforce"], AnyCase] = "monitor"
+    rules: tuple[Rule, ...] = ()
+    timeout_seconds: Number = Field(default=10, gt=0)
+    on_unchecked: Annotated[Literal["allow", "block"], AnyCase] = "allow"
+    untrusted_roles: Annotated[tuple[Role, ...], BeforeValidator(_role_set)] = ("tool", "user")
+    allow_untrusted_spans: bool = False
+    allow_attention_biases: bool = False
+    version: Count = Field(default=VERSION, ge=1, le=VERSION)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_version(cls, data: Any) -> Any:
+        """Before all else, since a newer file would be refused for one of its new keys."""
+        version = str(data.get("version")) if isinstance(data, dict) else ""
+        if version.isdecimal() and int(version) > VERSION:
+            raise ValueError(f"policy format {version} is newer than {VERSION}; upgrade Headwatch")
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fail_closed(cls, data: Any) -> Any:
+        enforcing = isinstance(data, dict) and _fold(data.get("mode")) == "enforce"
+        return data | {"on_unchecked": data.get("on_unchecked") or "block"} if enforcing else data
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.rules) > MAX_RULES:
+            raise ValueError(f"{len(self.rules)} rules are more than the limit of {MAX_RULES}")
+        seen = set()
+        for rule in self.rules:
+            if rule.name in seen:
+                raise ValueError(f"two rules are named {rule.name!r}; rename one")
+            seen.add(rule.name)
+        return self
+
+    @cached_property
+    def hash(self) -> str:
+        """Of the meaning: comments, layout and spelt-out defaults do not change it."""
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
+
+    @property
+    def enforces(self) -> bool:
+        return self.mode == "enforce"
+
+    @property
+    def blocks_unchecked(self) -> bool:
+        return self.enforces and self.on_unchecked == "block"
+
+    @property
+    def needs_profile(self) -> bool:
+        return any(SIGNALS[rule.signal].needs_profile for rule in self.rules)
+
+    @cached_property
+    def holds(self) -> Literal["nothing", "first token", "every window"]:
+        """What waits for a verdict."""
+        blocking = [SIGNALS[rule.signal] for rule in self.rules if rule.action == "block"]
+        if not (self.enforces and blocking):
+            return "nothing"
+        return "first token" if all(signal.step_one for signal in blocking) else "every window"
+
+    @property
+    def may_cut(self) -> bool:
+        """Whether a block can come after some tokens have been released."""
+        return self.blocks_unchecked or self.holds == "every window"
+
+    def prepare(
+        self, layers: tuple[int, ...], heads: tuple[int, ...], profile: Profile | None
+    ) -> None:
+        """Refuse a rule that could never fire on this server. Call it before anything is judged."""
+        for rule in self.rules:
+            try:
+                rule.calibrate(profile)
+            except UserError as error:
+                raise UserError(f"rule {rule.name!r}: {error}") from None
+            for word, number, watched in (
+                ("layer", rule.layer, layers),
+                ("head", rule.head, heads),
+            ):
+                if number is not None and number not in watched:
+                    raise UserError(
+                        f"rule {rule.name!r} reads {word} {number}, but the watched {word}s are "
+                        f"{', '.join(map(str, watched))}; change the rule or --{word}s"
+                    )
+
+
+class _Loader(yaml.SafeLoader):
+    """Folds the case of keys, and refuses a repeated key where YAML would keep the last.
+
+    Values stay text until a field reads them. YAML 1.1 would guess: 010 is 8, 1:30 is 90, and a
+    rule named `no` is false.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.removeprefix("tag:yaml.org,2002:") not in ("map", "seq", "str", "null"):
+            problem = f"a policy takes no YAML tags; remove the tag {node.tag}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_object(node, deep)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                key.value = _fold(key.value).replace("-", "_")
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def default_policy(profile: Profile | None) -> Policy:
+    """Without a file: it flags loops, and injections if the profile has a threshold for that."""
+    injection = Rule(
+        name="injection", signal="injection.score", false_positive_rate=0.01, action="flag"
+    )
+    loop = Rule(name="loop", signal="repetition.score", above=0.9, for_windows=2, action="flag")
+    try:
+        injection.calibrate(profile)
+    except UserError:
+        return Policy(rules=(loop,))
+    return Policy(rules=(injection, loop))
+
+
+def load_policy(path: Path | None) -> Policy:
+    """Without a file it has no rules. `default_policy` takes its place once a profile is chosen."""
+    if path is None:
+        return Policy()
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise UserError(f"policy {path} is larger than the limit of 1 MiB")
+        data = yaml.load(text, _Loader)
+        if data is None:
+            raise UserError(f"policy {path} is empty; for no rules write `rules: []`")
+        return Policy.model_validate(data)
+    except OSError as error:
+        raise UserError(f"cannot read policy {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        raise UserError(f"policy {path}{_explain_syntax(error)}") from None
+    except yaml.YAMLError:
+        raise UserError(f"policy {path} is not text that YAML allows; save it as UTF-8") from None
+    except RecursionError:
+        raise UserError(f"policy {path} is nested too deeply") from None
+    except ValidationError as error:
+        raise UserError(f"policy {path}: {_explain(error)}") from None
+
+
+def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    if not (mark := error.problem_mark):
+        return f": {problem}"
+    # An odd space can be reported a line late: YAML reads on as if the value continued.
+    for number, line in enumerate((mark.buffer or "").splitlines()[: mark.line + 1], 1):
+        if odd := re.match(r" *(\t)|[^#:]*:?([^\S \t])", line):
+            space = odd[1] or odd[2]
+            return f", line {number}: YAML needs plain spaces, and this line has {space!r}"
+    return f", line {mark.line + 1}: {problem}"
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    place = list(first["loc"])
+    if len(place) > 1:
+        place[:2] = [f"rule {int(place[1]) + 1}" if place[0] == "rules" else place[0]]
+    problem = first["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
+    if first["type"] != "value_error" and isinstance(first["input"], str):
+        problem += f", not {first['input'][:40]!r}"
+    return ": ".join([*map(str, place), problem])

@@ -1,0 +1,55 @@
+"""The reports that are kept, within a bound in bytes."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from pipelines.policy.report import Report
+
+
+class ReportStore:
+    """When full it drops the oldest clean reports, then the other ended ones, then the running."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.nbytes = 0
+        self.by_sequence: dict[str, Report] = {}
+        self._by_id: dict[str, dict[str, Report]] = {}
+        # Each maps a sequence to its report's size, oldest first.
+        self._tiers: tuple[OrderedDict[str, int], ...] = OrderedDict(), OrderedDict(), OrderedDict()
+
+    def put(self, report: Report) -> None:
+        """Add a report, or take account of a change to it."""
+        sequence = report.subject.sequence
+        self.by_sequence[sequence] = report
+        self._by_id.setdefault(report.subject.id, {})[sequence] = report
+        self.nbytes += report.nbytes - sum(tier.pop(sequence, 0) for tier in self._tiers)
+        place = 2 if report.status == "running" else 0 if report.clean else 1
+        self._tiers[place][sequence] = report.nbytes
+        if report.nbytes > self.max_bytes:  # dropping others would not make room for it
+            self.remove(sequence)
+        while self.nbytes > self.max_bytes:
+            self._drop(*next(filter(None, self._tiers)).popitem(last=False))
+
+    def remove(self, sequence: str) -> None:
+        if sequence in self.by_sequence:
+            self._drop(sequence, sum(tier.pop(sequence, 0) for tier in self._tiers))
+
+    def _drop(self, sequence: str, size: int) -> None:
+        self.nbytes -= size
+        response_id = self.by_sequence.pop(sequence).subject.id
+        del self._by_id[response_id][sequence]
+        if not self._by_id[response_id]:
+            del self._by_id[response_id]
+
+    def find(self, response_id: str, request: str | None = None) -> list[Report]:
+        """The reports of one request with this id, by choice. By default it is the newest."""
+        reports = self._by_id.get(response_id, {}).values()
+        if not reports:
+            return []
+        newest = max(reversed(reports), key=lambda report: report.subject.created).subject.request
+        found = [report for report in reports if report.subject.request == (request or newest)]
+        return sorted(found, key=lambda report: report.subject.choice)
+
+    def newest_first(self) -> Iterator[Report]:
+        reports = reversed(self.by_sequence.values())
+        return iter(sorted(reports, key=lambda report: -report.subject.created))

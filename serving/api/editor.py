@@ -1,0 +1,73 @@
+"""Changes to a route's JSON response, or to each event of its stream, as it is sent."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import orjson
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message, Send
+
+from serving.api.request import WatchedRequest
+
+
+class Editor:
+    """An ASGI `send`. `edit` changes each payload in place, and is told if it is streamed.
+
+    `follow` gives the payloads to stream after one, which has been sent by then.
+    """
+
+    def __init__(
+        self,
+        send: Send,
+        edit: Callable[[Any, bool], Awaitable[None]],
+        follow: Callable[[Any], Awaitable[list[Any]]] | None = None,
+    ) -> None:
+        self.send = send
+        self.edit = edit
+        self.follow = follow
+        self.start: Message = {}
+        self.streamed = False
+        self.rest = b""
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.start = message
+            kind = MutableHeaders(scope=message).get("content-type", "")
+            self.streamed = kind.startswith("text/event-stream")
+            if self.streamed or message["status"] != 200:
+                await self.send(message)
+            return
+        if self.start["status"] != 200:
+            return await self.send(message)
+        self.rest += message.get("body", b"")
+        if self.streamed:
+            *events, self.rest = self.rest.split(b"\n\n")
+            for event in events:
+                await self._send_event(event)
+            if not message.get("more_body"):
+                await self.send({**message, "body": self.rest})
+        elif not message.get("more_body"):
+            if body := self.rest:  # vLLM answers a client that has left with an empty 200
+                await self.edit(payload := orjson.loads(body), False)
+                body = orjson.dumps(payload)
+            MutableHeaders(scope=self.start)["content-length"] = str(len(body))
+            await self.send(self.start)
+            await self.send({**message, "body": body})
+
+    async def _send_event(self, event: bytes) -> None:
+        name, marker, data = event.partition(b"data: ")
+        if not data.startswith(b"{"):
+            return await self._send_text(event)
+        await self.edit(payload := orjson.loads(data), True)
+        await self._send_text(name + marker + orjson.dumps(payload))
+        for following in await self.follow(payload) if self.follow else ():
+            await self._send_text(marker + orjson.dumps(following))
+
+    async def _send_text(self, event: bytes) -> None:
+        await self.send({"type": "http.response.body", "body": event + b"\n\n", "more_body": True})
+
+
+async def name_refusal(request: WatchedRequest, payload: Any, streamed: bool) -> None:
+    """vLLM's `/v1/messages` gives a blocked message no stop reason."""
+    if request.blocked and payload.get("type") in ("message", "message_delta"):
+        payload.get("delta", payload)["stop_reason"] = "refusal"

@@ -1,0 +1,157 @@
+"""ASGI middleware before vLLM's routes: checks keys, and allows what is watched or harmless."""
+
+import re
+from functools import partial
+from typing import Any
+
+from opentelemetry.trace import Tracer
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.routing import Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serving.api.body import BodyReader, check_id_headers
+from serving.api.editor import Editor, name_refusal
+from serving.api.fields import read_fields
+from serving.api.inspector import PAGES
+from serving.api.keys import Keys
+from serving.api.limits import Limits, send_in_time
+from serving.api.monitor import add_reports
+from serving.api.request import CURRENT, WatchedRequest
+from serving.attention.options import Offer
+from serving.attention.responses import add_entries, add_texts, entries_chunks
+from serving.refusal import Refusal, in_callers_shape
+from serving.relay.relay import Relay
+from serving.settings.live_policy import LivePolicy
+
+ENFORCEABLE = {
+    "/v1/chat/completions",
+    "/v1/chat/completions/batch",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/invocations",
+}
+GENERATING = {*ENFORCEABLE, "/cohere/v2/chat", "/inference/v1/generate"}
+TOKENIZING = ("/tokenize", "/detokenize")
+HARMLESS = re.compile(
+    r"/(ping|version|load|metrics|tokenize|detokenize|tokenizer_info|monitor/.*"
+    r"|docs|redoc|openapi\.json|static/.*|v1/models|v1/messages/count_tokens"
+    r"|v1/responses/[^/]+(/cancel)?|v1/(chat/)?completions/(de)?render)",
+    re.DOTALL,
+)
+
+
+class Gateway:
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: Keys,
+        limits: Limits,
+        reader: BodyReader,
+        policy: LivePolicy,
+        relay: Relay,
+        tracer: Tracer,
+        model: str,
+        offer: Offer,
+    ) -> None:
+        self.app = app
+        self.keys = keys
+        self.limits = limits
+        self.reader = reader
+        self.policy = policy
+        self.relay = relay
+        self.tracer = tracer
+        self.model = model
+        self.offer = offer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await send({"type": "websocket.close"})
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        path, send = get_route_path(scope), in_callers_shape(scope, send)
+        try:
+            if path == "/health":
+                if self.policy.current.blocks_unchecked and (part := self.relay.missing):
+                    raise Refusal(503, f"There is no {part}, and the policy blocks without one.")
+                return await self.app(scope, receive, send)
+            if path in PAGES and scope["method"] == "GET":  # they hold no data
+                return await self.app(scope, receive, send)
+            self.keys.require_caller(scope)
+            check_id_headers(Headers(scope=scope))
+            watched = path in GENERATING and scope["method"] == "POST"
+            if not watched:
+                self._admit_other(path, scope)
+            async with self.limits.body(scope, receive) as body:
+                unread: list[Message] = [{"type": "http.request", "body": body}]
+
+                async def reread() -> Message:
+                    return unread.pop() if unread else await receive()
+
+                answer: Send = partial(send_in_time, send)
+                data = self.reader.read(body, path)
+                if path in TOKENIZING and data.get("return_texts"):
+                    tokenizer = scope["app"].state.engine_client.renderer.tokenizer
+                    answer = Editor(answer, partial(add_texts, tokenizer, data))
+                route = partial(self._watch, path, data) if watched else self.app
+                await route(scope, reread, answer)
+        except Refusal as refusal:
+            await refusal.response()(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    def _admit_other(self, path: str, scope: Scope) -> None:
+        if path.startswith("/monitor/"):
+            self.keys.require_operator(scope, "/monitor")
+        exists = (route.matches(scope)[0] == Match.FULL for route in scope["app"].routes)
+        if not HARMLESS.fullmatch(path) and any(exists):
+            raise Refusal(400, f"Headwatch cannot watch {path}, and so does not serve it.")
+
+    async def _watch(
+        self, path: str, data: dict[str, Any], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        policy = self.policy.current
+        fields = read_fields(data, path, policy)
+        if wanted := "return_monitor" if fields.return_monitor else fields.attention.wanted:
+            self.keys.require_operator(scope, wanted)
+        if policy.enforces and path not in ENFORCEABLE:
+            raise Refusal(400, f"{path} cannot show a block, and is not served in enforce mode.")
+        if policy.enforces and self.relay.crowded:
+            raise self.limits.overloaded("analyzers", "The analyzers are behind.")
+        wishes = self.offer.grant(fields.attention, policy)
+        self.limits.admit(fields.sequences)
+        terms = fields, policy, self.policy.profile, wishes, bool(self.relay.recorder)
+        request = WatchedRequest(scope, self.tracer, self.model, *terms)
+        # SGLang's whole completions have the field even when it is not asked for.
+        whole = path == "/v1/completions" and not fields.stream
+        if wishes.plan or (whole and self.offer.settings.offers_attention_tokens):
+            send = Editor(send, partial(add_entries, request), partial(entries_chunks, request))
+        if fields.return_monitor:
+            send = Editor(send, partial(add_reports, request))
+        if policy.enforces and path == "/v1/messages":
+            send = Editor(send, partial(name_refusal, request))
+        status = None
+
+        async def send_on(message: Message) -> None:
+            nonlocal status
+            status = status or message["status"]
+            await send(message)
+
+        token = CURRENT.set(request)
+        try:
+            await self.app(scope, receive, send_on)
+        except ClientDisconnect:
+            pass
+        except Exception:
+            status = 500
+            raise
+        finally:
+            CURRENT.reset(token)
+            background = None
+            if fields.background and path == "/v1/responses":
+                running = scope["app"].state.openai_serving_responses.background_tasks
+                background = running.get(request.response_id)
+            closing = request.close(status, background)
+            closing.add_done_callback(lambda _: self.limits.release(fields.sequences))

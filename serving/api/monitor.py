@@ -1,0 +1,78 @@
+"""How reports reach a caller: the `/monitor` routes, and `return_monitor`."""
+
+import asyncio
+from typing import Annotated, Any
+from unicodedata import normalize
+
+import orjson
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
+from starlette.responses import Response
+
+from pipelines.errors import suggest
+from pipelines.policy.report import Action, Status
+from serving.api.request import WatchedRequest, severity
+from serving.refusal import Refusal
+from serving.relay.policy_client import Outbox
+
+MAX_LISTED = 10_000
+# The stream events that end a response which has no choices.
+LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop", "message-end")
+
+
+def monitor_routes(outbox: Outbox) -> APIRouter:
+    router = APIRouter(prefix="/monitor", dependencies=[Depends(_known_filters)])
+
+    @router.get("/requests")
+    async def list_reports(
+        action: Action | None = None,
+        status: Status | None = None,
+        rule: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 50,
+    ) -> Response:
+        return await answer("recent", action, status, limit, rule and normalize("NFC", rule))
+
+    @router.get("/requests/{response_id:path}")
+    async def find_reports(response_id: str) -> Response:
+        return await answer("find", response_id)
+
+    @router.get("/report")
+    async def find_request(id: str, request: str | None = None) -> Response:
+        """For an id that was repeated, or that a browser would rewrite in a path, such as `..`."""
+        return await answer("find", id, request)
+
+    async def answer(method: str, *args: Any) -> Response:
+        try:
+            if reports := await outbox.read(method, *args):
+                return Response(reports, media_type="application/json")
+        except Refusal as refusal:
+            return refusal.response()
+        return Refusal(404, "No report has this response id: it is unknown or expired.").response()
+
+    return router
+
+
+async def _known_filters(request: Request) -> None:
+    """One that was passed over would give a list that only looks filtered."""
+    known = [each.name for each in request.scope["route"].dependant.query_params]
+    for name in request.query_params:
+        if name not in known:
+            cure = suggest(name[:100], known) if known else "this route takes none"
+            raise HTTPException(400, f"Unknown filter {name[:100]!r}; {cure}")
+        if len(request.query_params.getlist(name)) > 1:
+            raise HTTPException(400, f"The filter {name} is given twice: give it once.")
+
+
+async def add_reports(request: WatchedRequest, payload: Any, streamed: bool) -> None:
+    """Give each choice that ends in `payload` its finished report, and so wait for that."""
+    if "choices" in payload:
+        for choice in payload["choices"]:
+            if choice.get("finish_reason") or not streamed:
+                choice["monitor"] = await _report([request.verdicts[choice["index"]]])
+    elif not streamed or payload.get("type") in LAST_EVENTS:
+        payload.get("response", payload)["monitor"] = await _report([*request.verdicts.values()])
+
+
+async def _report(tasks: list[asyncio.Task]) -> Any:
+    """Of several sequences behind one answer, as with built-in tools, the worst one's."""
+    verdicts = [verdict for task in tasks if (verdict := await asyncio.shield(task))]
+    return orjson.Fragment(max(verdicts, key=severity).report) if verdicts else None

@@ -1,0 +1,128 @@
+"""One generating HTTP request: its sequences, their verdicts, and its span."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from opentelemetry.trace import Tracer
+from starlette.types import Scope
+
+from pipelines.actors import tracing
+from pipelines.actors.policy_actor import Verdict
+from pipelines.formats.profile import Profile
+from pipelines.policy.report import ACTIONS, STATUSES, Subject
+from pipelines.policy.rules import Policy
+from serving.api.fields import Fields
+from serving.api.span import end_span, start_span
+from serving.attention.options import Wishes
+from serving.prompts.untrusted import Trust
+from serving.relay.sequence import Sequence
+from serving.turnstile import THROUGH
+
+CURRENT: ContextVar["WatchedRequest"] = ContextVar("request")
+_CLOSING: set[asyncio.Task] = set()  # the event loop holds tasks only weakly
+
+
+def severity(verdict: Verdict) -> tuple[int, int]:
+    return ACTIONS.index(verdict.action), STATUSES.index(verdict.status)
+
+
+class WatchedRequest:
+    def __init__(
+        self,
+        scope: Scope,
+        tracer: Tracer,
+        model: str,
+        fields: Fields,
+        policy: Policy,
+        profile: Profile | None,
+        wishes: Wishes,
+        recorded: bool = False,
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        self.created = time.time()
+        self.state = scope.setdefault("state", {})  # where vLLM leaves the response's id
+        self.through = scope.get(THROUGH, asyncio.Event())  # --middleware may have changed the path
+        self.model = model
+        self.fields = fields
+        self.policy = policy
+        self.profile = profile
+        # None unless a detector reads the prompt, now or in a recording.
+        self.trust: Trust | None = None
+        if profile or recorded:
+            spans = fields.untrusted_spans or ()
+            self.trust = Trust(policy.untrusted_roles, spans, policy.allow_untrusted_spans)
+        self.watch_calls: Callable[..., Any] | None = None  # if a block could cut a call
+        self.plan, self.biases, self.steerable = wishes
+        self.wants_reports = bool(fields.return_monitor)
+        # Responses knows one way to be incomplete. `serving.engine.frontend.server` corrects its reason.
+        responses = scope["path"].endswith("/v1/responses")
+        self.blocked_finish_reason = "length" if responses else "content_filter"
+        self.choices = 0
+        self.sequences: dict[int, Sequence] = {}  # these four are by choice
+        self.generations: dict[int, asyncio.Task] = {}
+        self.verdicts: dict[int, asyncio.Task[Verdict | None]] = {}
+        self.finish_reasons: dict[int, str] = {}
+        self.input_tokens = 0
+        self.abandoned = False
+        self.span = start_span(tracer, scope, model)
+
+    @property
+    def response_id(self) -> str | None:
+        metadata = self.state.get("request_metadata")
+        return metadata.request_id if metadata else None
+
+    @property
+    def blocked(self) -> bool:
+        return "content_filter" in self.finish_reasons.values()
+
+    def add_choices(self, count: int, engine_id: str) -> list[Subject]:
+        """Choices are numbered in the order in which vLLM asks for them, as in its response."""
+        first, self.choices = self.choices, self.choices + count
+        return [
+            Subject(
+                sequence=f"{self.id}.{choice}",
+                request=self.id,
+                id=self.response_id or engine_id,
+                choice=choice,
+                created=self.created,
+                model=self.model,
+                traceparent=tracing.traceparent(self.span),
+                profile=self.profile.hash if self.profile else None,
+            )
+            for choice in range(first, self.choices)
+        ]
+
+    def close(self, http_status: int | None, background: asyncio.Task | None) -> asyncio.Task:
+        """The task ends the span once the last verdict is in, which the response does not wait for.
+
+        Nobody will read any more output, so what still runs is stopped, unless `background` does.
+        """
+        if not background:
+            self.abandoned = True
+            for generation in self.generations.values():
+                generation.cancel()
+        task = asyncio.create_task(self._end_span(http_status, background))
+        _CLOSING.add(task)
+        task.add_done_callback(_CLOSING.remove)
+        return task
+
+    async def _end_span(self, http_status: int | None, background: asyncio.Task | None) -> None:
+        if background:
+            await asyncio.wait([background])
+        verdicts = list(filter(None, await asyncio.gather(*self.verdicts.values())))
+        reasons = [reason for _, reason in sorted(self.finish_reasons.items())]
+        sequences = list(self.sequences.values())
+        end_span(self.span, http_status, sequences, verdicts, reasons, self.input_tokens)
+        self._break_cycles()
+
+    def _break_cycles(self) -> None:
+        """The collector runs too seldom to free prompts. A task's context holds this request."""
+        while self.generations:
+            self.generations.popitem()[1].cancel()  # a background task may have failed
+        self.verdicts.clear()
+        for sequence in self.sequences.values():
+            sequence.detach()

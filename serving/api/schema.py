@@ -1,0 +1,41 @@
+"""Headwatch's request fields in the OpenAPI schema, which vLLM's own models know nothing of."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI
+
+from serving.api.fields import MAX_SPANS, has_extras
+from serving.api.gateway import GENERATING
+from serving.attention.options import AttentionFields
+from serving.prompts.untrusted import Span
+
+RETURN_MONITOR = {
+    "type": ["boolean", "null"],
+    "description": "Give each choice `monitor`, its finished report. Needs the operator key.",
+}
+UNTRUSTED_SPANS = {
+    "type": ["array", "null"],
+    "items": Span.model_json_schema(),
+    "maxItems": MAX_SPANS,
+    "description": "Only these characters of these messages are untrusted.",
+}
+
+
+def declare_fields(app: FastAPI) -> None:
+    app.openapi = partial(_with_fields, app.openapi)  # type: ignore[method-assign]
+
+
+def _with_fields(build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    schema = build()
+    for path in GENERATING & schema["paths"].keys():
+        # A route that parses its own body, such as /invocations, declares none.
+        content = schema["paths"][path]["post"].get("requestBody", {}).get("content", {})
+        if reference := content.get("application/json", {}).get("schema", {}).get("$ref"):
+            properties = schema["components"]["schemas"][reference.split("/")[-1]]["properties"]
+            properties["return_monitor"] = RETURN_MONITOR
+            if has_extras(path):
+                properties["untrusted_spans"] = UNTRUSTED_SPANS
+                properties |= AttentionFields.model_json_schema()["properties"]
+    return schema

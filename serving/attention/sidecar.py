@@ -1,0 +1,78 @@
+"""A replica's side of the sidecar: fingerprints go out, and feedback changes running sequences."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+import orjson
+import zmq
+from prometheus_client import Counter
+
+from pipelines.formats.entries import Entry
+from pipelines.policy.report import Subject
+from serving.attention.feedback import Feedback, Outcome, connect
+from serving.attention.options import MAX_BIASES, Offer
+from serving.refusal import Refusal
+from serving.relay.sequence import Sequence
+
+PLAN_FIELDS = {"stride", "max_entries", "fingerprint_max_steps", "fingerprint_mode"}
+
+
+class Fingerprints:
+    def __init__(self, address: str) -> None:
+        self.socket = connect(zmq.Context(), zmq.PUSH, address)
+        count = Counter("headwatch_sidecar_fingerprints", "Messages to the sidecar", ["outcome"])
+        self.queued, self.dropped = count.labels("queued"), count.labels("dropped")
+
+    def send(self, subject: Subject, entry: Entry) -> None:
+        if entry.fingerprint is None:
+            return
+        message = {"request_id": subject.id, "choice": subject.choice, "step": entry.step}
+        try:
+            self.socket.send(orjson.dumps(message | entry.fingerprint), zmq.DONTWAIT)
+            self.queued.inc()
+        except zmq.Again:
+            self.dropped.inc()
+
+
+async def take_feedback(
+    batch: list[Feedback], sequences: Iterable[Sequence], offer: Offer
+) -> dict[int, Outcome]:
+    """By place in the batch, for those messages whose request runs here."""
+    running = defaultdict(list)
+    for sequence in sequences:
+        if (sequence.attention or sequence.biases) and not sequence.finished:
+            running[sequence.subject.id].append(sequence)
+    return {
+        place: await _apply(feedback, sequence, offer)
+        for place, feedback in enumerate(batch)
+        for sequence in running[feedback.request_id]
+    }
+
+
+async def _apply(feedback: Feedback, sequence: Sequence, offer: Offer) -> Outcome:
+    """It is `ignored` if any part is. The other parts still apply."""
+    if feedback.seq is not None:
+        if feedback.seq <= sequence.feedback_seq:
+            return "stale"
+        sequence.feedback_seq = feedback.seq
+    asked = {offer.layer(number) for number in feedback.layers or ()}
+    whole = asked <= set(offer.layers)
+    if log := sequence.attention:
+        log.plan = replace(
+            log.plan,
+            layers=tuple(n for n in offer.layers if n in asked) or log.plan.layers,
+            **feedback.model_dump(include=PLAN_FIELDS, exclude_none=True),
+        )
+    biases = []
+    for layer, values in (feedback.biases or {}).items():
+        try:
+            biases += offer.biases({layer: values}, sequence.policy)
+        except Refusal:
+            whole = False
+    # A sidecar may send its whole set each time, and can give one layer by two numbers.
+    current = {bias[:2]: bias.value for bias in sequence.biases} if biases else {}
+    latest = {bias[:2]: bias for bias in biases}
+    if biases := [bias for place, bias in latest.items() if current.get(place) != bias.value]:
+        whole &= len(sequence.biases) + len(biases) <= MAX_BIASES and await sequence.steer(biases)
+    return "applied" if whole else "ignored"

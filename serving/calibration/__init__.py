@@ -1,1 +1,0 @@
-"""Fits the detectors to a model on labelled rows, and scores them."""

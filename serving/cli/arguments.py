@@ -1,0 +1,164 @@
+"""The command line's grammar. It imports nothing heavy, so help and typos are answered at once."""
+
+import argparse
+import os
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pydantic import ByteSize
+
+from pipelines.errors import UserError, suggest
+from serving.cli.calibrate import add_commands
+from serving.settings.model import ALIASES, DEFAULT_MODEL, KEYS, NAMES, Settings
+from serving.settings.vllm_flags import VLLM_FLAGS
+
+EPILOG = (
+    "Any flag of `vllm serve`, such as --max-model-len, is passed on to vLLM. "
+    "Each flag is also HEADWATCH_<NAME> in the environment."
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see `{self.prog} --help`")
+
+
+class PassOn(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        values = values if isinstance(values, list) else [] if values is None else [values]
+        flags = namespace.vllm_flags
+        if self.nargs in ("+", "*") and option_string in flags:  # vLLM would keep only the last
+            end = flags.index(option_string) + 1
+            while end < len(flags) and not flags[end].startswith("-"):
+                end += 1
+            namespace.vllm_flags = [*flags[:end], *values, *flags[end:]]
+        else:
+            namespace.vllm_flags = [*flags, option_string, *values]
+
+
+class Once(argparse.Action):
+    """For a flag whose second value looks as if it would add to the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest) not in (None, values):
+            parser.error(f"{option_string} is given twice: give it once, with all that it means")
+        setattr(namespace, self.dest, values)
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    # As in vLLM, --max_model_len means --max-model-len.
+    argv = [re.sub(r"^--\w[\w-]*(?=[=.]|$)", lambda m: m[0].replace("_", "-"), a) for a in argv]
+    parser = Parser(prog="headwatch", description="Serve a language model and watch its attention.")
+    parser.add_argument("--version", action="version", version=version("headwatch"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    serve = commands.add_parser("serve", help="start the system", epilog=EPILOG)
+    run = commands.add_parser("run", help="send one prompt and show its report", epilog=EPILOG)
+    run.add_argument("--prompt", required=True, help="the text to continue")
+    run.add_argument("--max-tokens", type=int, default=64, metavar="N", help="(default: 64)")
+    run.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
+    run.add_argument("--url", help="a running Headwatch to use, such as http://127.0.0.1:8000")
+    for command in (serve, run):
+        _add_settings(command)
+        _add_vllm_flags(command, argv)
+    check = commands.add_parser("check", help="validate a policy file and print its rules")
+    check.add_argument("policy", type=Path, metavar="POLICY")
+    for offline in add_commands(commands):
+        _add_vllm_flags(offline, argv)
+    _add_analyze(commands.add_parser("analyze", help="try a policy on a recording"))
+    _add_tune_lsh(commands.add_parser("tune-lsh", help="find settings for LSH attention"))
+
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word, command = unknown[0].split("=")[0], commands.choices[args.command]
+        if not word.startswith("-"):
+            command.error(f"unexpected argument {word!r}")
+        cure = suggest(word, command._option_string_actions)
+        command.error(f"unknown flag {word}" + (f" ({cure})" if cure.endswith("?") else ""))
+    if args.command in ("serve", "run"):
+        _settle_model(args)
+    return args
+
+
+def _settle_model(args: argparse.Namespace) -> None:
+    """In `--api-key KEY MODEL`, argparse has taken the model for a second key."""
+    if args.named_model and args.model not in (None, args.named_model):
+        raise UserError(f"two models are given, {args.named_model} and {args.model}: remove one")
+    args.model = args.model or args.named_model
+    for name in KEYS:
+        groups = getattr(args, name) or []
+        for group in groups:
+            if not args.model and len(group) > 1 and _is_model(group[-1]):
+                args.model = group.pop()
+        setattr(args, name, [key for group in groups for key in group] or None)
+
+
+def _is_model(word: str) -> bool:
+    """A folder, a name with its owner, or a bare name such as gpt2 that has been downloaded."""
+    if os.path.isdir(word) or re.fullmatch(r"[\w.-]+/[\w.-]+", word):
+        return True
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return os.path.isdir(f"{HF_HUB_CACHE}/models--{word}")
+
+
+def _add_analyze(command: argparse.ArgumentParser) -> None:
+    add, recorded = command.add_argument, "(default: as recorded)"
+    add("recording", metavar="DIR", help="the folder of --record, or a URI such as s3://bucket/dir")
+    add("--out", required=True, metavar="DIR", help="a folder or a URI for the reports and tables")
+    add("--policy", metavar="FILE", help=recorded)
+    add("--profile", metavar="DIR", help="(default: the model's shipped one)")
+    add("--rank", metavar="N", help=f"singular values a head {recorded}")
+    add("--svd-method", metavar="NAME", help=f"gram, randomized or lanczos {recorded}")
+    add("--analyzers", metavar="N", help="processes that work at once (default: 1)")
+    add("--analyzer-gpus", metavar="SHARE", help="of a GPU, for each (default: 0, the CPU)")
+    add("--ray-address", metavar="ADDRESS", help="a Ray cluster to use, not an embedded one")
+
+
+def _add_tune_lsh(command: argparse.ArgumentParser) -> None:
+    add, default = command.add_argument, "(default: %(default)s)"
+    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=default)
+    add(
+        "--text", type=Path, metavar="FILE", help="of your own (default: Python's reference manual)"
+    )
+    add("--tokens", type=int, default=2048, metavar="N", help=f"of it, at most {default}")
+    add("--max-error", type=float, default=0.1, metavar="E", help=f"of any one layer {default}")
+    add("--plot", type=Path, default="lsh.png", metavar="FILE", help=default)
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+
+def _add_settings(command: argparse.ArgumentParser) -> None:
+    for name in NAMES:
+        field = Settings.model_fields[name]
+        default = field.default.human_readable() if field.annotation is ByteSize else field.default
+        text = f"{field.description}" + (f" (default: {default})" if default else "")
+        names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
+        flags = [f"--{each.replace('_', '-')}" for each in names]
+        flags += ["-tp"] * (name == "tensor_parallel_size")
+        if name == "model":
+            command.add_argument("named_model", nargs="?", metavar="MODEL", help=text)
+            text = argparse.SUPPRESS
+        options: Any = {"action": "store_true" if field.annotation is bool else "store"}
+        if name in KEYS:
+            options = {"action": "append", "nargs": "+", "metavar": "KEY"}
+        elif name in ("policy", "layers", "heads"):
+            options = {"action": Once}
+        command.add_argument(*flags, default=None, help=text, **options)
+
+
+def _add_vllm_flags(command: argparse.ArgumentParser, argv: list[str]) -> None:
+    flags = dict(VLLM_FLAGS)
+    for word in argv:  # vLLM takes one key of a JSON flag as --flag.key VALUE
+        name = word.split("=")[0]
+        if "." in name and name.split(".")[0] in VLLM_FLAGS:
+            flags[name] = None
+    flags["-O"] = None  # as in -O3
+    command.set_defaults(vllm_flags=[])
+    for flag, nargs in flags.items():
+        if flag not in command._option_string_actions:
+            options: Any = {"nargs": nargs, "dest": "vllm_flags", "help": argparse.SUPPRESS}
+            command.add_argument(flag, action=PassOn, **options)

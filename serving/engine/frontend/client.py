@@ -1,0 +1,235 @@
+"""The engine as vLLM's routes see it. Every sequence that they generate passes through here."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vllm.exceptions import VLLMClientError, VLLMValidationError
+from vllm.renderers.inputs.preprocess import extract_prompt_components
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.exceptions import EngineGenerateError
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from analyzers.attention_tokens import Bias
+from pipelines.formats.entries import Entry
+from pipelines.policy.report import Subject
+from serving.api.request import CURRENT, WatchedRequest
+from serving.api.span import note_sampling
+from serving.engine.frontend.hold import Hold
+from serving.engine.frontend.rendering import MARKS
+from serving.engine.frontend.validation import check_sampling
+from serving.engine.worker.tracker import BIASES, REPLAY, TAG
+from serving.prompts.marks import Marks
+from serving.relay.attention_log import AttentionLog, Tags
+from serving.relay.relay import Relay
+from serving.relay.sequence import Sequence
+
+
+class Abandoned(Exception):
+    """The client has disconnected. vLLM leaves its route running, with nobody to take an error."""
+
+
+class WatchedEngine:
+    def __init__(
+        self,
+        engine: Any,
+        relay: Relay,
+        interval: int,
+        think_tags: Tags,
+        on_entry: Callable[[Subject, Entry], None],
+    ) -> None:
+        self.engine = engine
+        self.relay = relay
+        self.interval = interval
+        self.think_tags = think_tags
+        self.on_entry = on_entry
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("encode", "add_request"):
+            raise VLLMValidationError("Headwatch cannot watch this kind of request.")
+        return getattr(self.engine, name)
+
+    def generate(
+        self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
+    ) -> AsyncIterator[Any]:
+        check_sampling(sampling_params, self.engine.model_config.max_model_len)
+        request = CURRENT.get()
+        subjects = request.add_choices(sampling_params.n, request_id)
+        note_sampling(request.span, sampling_params)
+        return self._generate(request, subjects, prompt, sampling_params, request_id, options)
+
+    async def _generate(
+        self,
+        request: WatchedRequest,
+        subjects: list[Subject],
+        prompt: Any,
+        asked: Any,
+        request_id: str,
+        options: dict[str, Any],
+    ) -> AsyncIterator[Any]:
+        tokenizer, find_marks = self.engine.renderer.tokenizer, prompt.pop(MARKS, None)
+        tokens = extract_prompt_components(self.engine.model_config, prompt).token_ids
+        lora, marks = options.get("lora_request"), None
+        if request.trust and not (lora or self._shifts_positions(prompt)):
+            marks = (
+                await asyncio.to_thread(find_marks) if find_marks else Marks.all_own(len(tokens))
+            )
+        if lora:  # the profile was fitted to the model without it
+            unread: Any = {"model": lora.lora_name, "profile": None, "unread": "profile_mismatch"}
+            subjects = [replace(subject, **unread) for subject in subjects]
+        elif request.trust and not marks:
+            subjects = [replace(each, profile=None, unread="unreadable") for each in subjects]
+        if request.abandoned:
+            raise asyncio.CancelledError
+        request.input_tokens += len(tokens)
+
+        def decode(token_ids: list[int]) -> str:
+            if not (tokenizer and asked.detokenize):
+                return ""
+            return tokenizer.decode(token_ids, skip_special_tokens=asked.skip_special_tokens)
+
+        choices = Choices(request, subjects, asked.output_kind, request_id)
+        # Each choice is a request of its own to the engine, so that it can be stopped alone.
+        for index, subject in enumerate(subjects):
+            sequence = Sequence(subject, request.policy, tokens, self.interval, marks)
+            if request.plan:
+                on_entry = partial(self.on_entry, subject)
+                sequence.attention = AttentionLog(
+                    request.plan, sequence.tokens, self.think_tags, on_entry
+                )
+            sequence.biases = [bias._replace(start=len(tokens)) for bias in request.biases]
+            # Its output's blocks would otherwise be cached for prompts that have the same tokens.
+            own = prompt | {"cache_salt": subject.sequence} if request.steerable else prompt
+            sequence.ship_again = partial(self._replay, sequence, own, lora)
+            sequence.steer = partial(self._steer, sequence)
+            request.sequences[subject.choice] = sequence
+            request.verdicts[subject.choice] = self.relay.watch(sequence, request.wants_reports)
+            params = _one_choice(asked, index, subject)
+            params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
+            source = self.engine.generate(own, params, request_id, **options)
+            calls = request.watch_calls(tokens, decode) if request.watch_calls else None
+            hold = Hold(sequence, decode, partial(choices.put, index), calls)
+            # A task of its own reads the engine, so that a slow client holds up no analysis.
+            choices.start(asyncio.create_task(self._read(source, hold)), sequence)
+        request.through.set()
+        try:
+            finished = False
+            while not finished:
+                output = await choices.ready.get()
+                finished = output.finished
+                yield output
+        except Abandoned:
+            raise asyncio.CancelledError from None
+        finally:
+            choices.stop()
+
+    def _shifts_positions(self, prompt: Any) -> bool:
+        """Under M-RoPE, the positions after an image are not the rows' numbers.
+
+        The detectors would undo the wrong rotation.
+        """
+        return self.engine.model_config.uses_mrope and any(
+            prompt.get("mm_placeholders", {}).values()
+        )
+
+    async def _read(self, source: Any, hold: Hold) -> None:
+        try:
+            async with aclosing(source):
+                async for output in source:
+                    (choice,) = output.outputs
+                    if choice.finish_reason in ("abort", "error"):
+                        hold.sequence.fail("cancelled")
+                    elif not hold.sequence.blocked:
+                        self.relay.take_tokens(hold.sequence, choice.token_ids, output.finished)
+                    hold.put(output)
+        except EngineGenerateError as error:
+            # vLLM would answer with an empty 500 for a request that it could not even hand over.
+            mistake = isinstance(error.__cause__, ValueError | TypeError | OverflowError)
+            if mistake and not (hold.sequence.step or self.engine.errored):
+                cause = f"The engine cannot take this request: {error.__cause__}"
+                raise VLLMValidationError(cause) from None
+            raise
+
+    async def _steer(self, sequence: Sequence, biases: list[Bias]) -> bool:
+        arguments = sequence.subject.sequence, biases
+        start, *_ = await self.engine.collective_rpc("add_biases", args=arguments)
+        if start is not None:
+            sequence.biases += [bias._replace(start=start) for bias in biases]
+        return start is not None
+
+    async def _replay(self, sequence: Sequence, prompt: Any, lora: Any, length: int) -> None:
+        """As a prompt under the same tag: the prefix cache still has most rows in the shadow."""
+        name = sequence.subject.sequence
+        extra = {TAG: name, REPLAY: True, BIASES: sequence.biases and (None, [*sequence.biases])}
+        params = SamplingParams(max_tokens=1, detokenize=False, extra_args=extra)
+        again = prompt | {"prompt_token_ids": sequence.tokens[:length], "arrival_time": time.time()}
+        async for _ in self.engine.generate(again, params, name, lora_request=lora):
+            pass
+
+
+class Choices:
+    """Joins the choices of one prompt into the outputs that vLLM would give for all of them."""
+
+    def __init__(
+        self, request: WatchedRequest, subjects: list[Subject], kind: Any, request_id: str
+    ) -> None:
+        self.request = request
+        self.numbers = [subject.choice for subject in subjects]  # in the whole request
+        self.unfinished = len(subjects)
+        self.whole = kind == RequestOutputKind.FINAL_ONLY
+        self.merged = RequestOutputCollector(RequestOutputKind.DELTA, request_id)
+        self.ready = RequestOutputCollector(RequestOutputKind.DELTA, request_id)
+
+    def start(self, reader: asyncio.Task, sequence: Sequence) -> None:
+        self.request.generations[sequence.subject.choice] = reader
+        reader.add_done_callback(partial(self._end, sequence))
+
+    def put(self, index: int, output: Any) -> None:
+        (choice,) = output.outputs
+        choice.index = index
+        if choice.finish_reason:
+            self.unfinished -= 1
+            self.request.finish_reasons[self.numbers[index]] = choice.finish_reason
+        if choice.finish_reason == "content_filter":
+            self._stop(self.numbers[index])
+            choice.finish_reason = self.request.blocked_finish_reason
+        output.finished = not self.unfinished
+        self.merged.put(output)
+        if not (self.whole and self.unfinished):
+            output = self.merged.get_nowait()
+            output.outputs.sort(key=lambda choice: choice.index)
+            self.ready.put(output)
+
+    def stop(self) -> None:
+        for number in self.numbers:
+            self._stop(number)
+
+    def _stop(self, number: int) -> None:
+        if reader := self.request.generations.get(number):  # a route can outlast its request
+            reader.cancel()
+
+    def _end(self, sequence: Sequence, reader: asyncio.Task) -> None:
+        """The engine has no more to say: what has not finished never will."""
+        error = None if reader.cancelled() else reader.exception()
+        if error:
+            self.ready.put(error)
+        if not sequence.finished:
+            sequence.refused = isinstance(error, VLLMClientError) and not sequence.step
+            sequence.fail("cancelled")
+        if reader.cancelled() and sequence.subject.choice not in self.request.finish_reasons:
+            self.ready.put(Abandoned())
+
+
+def _one_choice(asked: Any, index: int, subject: Subject) -> Any:
+    params = copy(asked)
+    params.n = 1
+    if asked.seed is not None:  # as vLLM has it, except that its engine dies past 64 bits
+        params.seed = (asked.seed + index + 2**63) % 2**64 - 2**63
+    params.output_kind = RequestOutputKind.DELTA  # windows must end while the sequence runs
+    params.extra_args = {**(asked.extra_args or {}), TAG: subject.sequence, REPLAY: False}
+    return params

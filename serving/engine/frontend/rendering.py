@@ -1,0 +1,270 @@
+"""Follows vLLM as it turns a request into a prompt, and leaves that prompt's marks with it.
+
+Each route's request is rendered once more by the same code, with its untrusted text in brackets,
+and stopped before it is tokenized.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vllm.entrypoints.openai.parser.harmony_utils import get_encoding, render_for_completion
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.exceptions import VLLMValidationError
+from vllm.renderers import online_renderer
+from vllm.renderers.hf import HfRenderer
+from vllm.utils.mistral import is_mistral_tokenizer
+
+from analyzers.detectors.syntax import OWN, TRUSTED
+from serving.api.body import text_limit
+from serving.api.request import CURRENT
+from serving.engine.frontend.tool_calls import CallWatch
+from serving.prompts.marks import Marks, mark_tokens
+from serving.prompts.texts import Speller, Tokenized
+from serving.prompts.untrusted import Brackets, Trust, plain_prompt
+
+MARKS = "headwatch_marks"  # a key added to a prompt: a slow function that gives its `Marks`
+MEDIA_KEYS = {"image_url", "audio_url", "video_url", "input_audio"}
+MEDIA_KEYS |= {"image_embeds", "audio_embeds", "video_embeds"}
+
+_BRACKETED: ContextVar[bool] = ContextVar("bracketed", default=False)
+_TOKENIZED: ContextVar[list | None] = ContextVar("tokenized", default=None)
+
+
+class _Rendered(Exception):
+    """Ends the second rendering, with its text or its token ids."""
+
+
+class Rendering:
+    def __init__(self, online: Any) -> None:
+        """`online` is vLLM's renderer of requests, which all of its routes share."""
+        self.online, renderer = online, online.renderer
+        self.speller = speller_of(renderer.tokenizer, online.use_harmony)
+        self.render_chat = online.render_chat
+        for owner, name, wrapper in (
+            (online, "render_chat", self._chat),
+            (online, "render_responses", self._responses),
+            (online, "render_responses_harmony_messages", self._after_built_in_tool),
+            (online, "render_completion", self._completion),
+            (renderer, "render_chat_async", self._apply_template),
+            (renderer, "tokenize_prompts_async", self._tokenize),
+        ):
+            setattr(owner, name, partial(wrapper, getattr(owner, name)))
+        online_renderer.render_for_completion = _apply_harmony
+
+    def follow_routes(self, batch: Any, anthropic: Any) -> None:
+        """These two do something to a request before the shared renderer gets it."""
+        batch.render_batch_chat_request = partial(self._batch, batch.render_batch_chat_request)
+        anthropic.to_chat_completion_request = partial(
+            _convert, anthropic.to_chat_completion_request
+        )
+
+    # Requests. Each is copied before it is rendered, as vLLM changes it on the way.
+
+    async def _chat(self, render: Any, request: Any, **options: Any) -> Any:
+        self._watch_calls(request)
+        if not (trust := _trust()):
+            return await render(request, **options)
+        brackets, copy = vars(request).pop(MARKS, None) or _bracket(trust, request)
+        result, tokenized = await _noting_tokens(render(request, **options))
+        if not isinstance(result, ErrorResponse):
+            await self._mark(result[1][0], tokenized, brackets, request, render(copy, **options))
+        return result
+
+    async def _batch(self, render: Any, request: Any) -> Any:
+        if not (trust := _trust()):
+            return await render(request)
+        each = (request.model_copy(update={"messages": one}) for one in request.messages)
+        copies = [_bracket(trust, one) for one in each]
+        result, tokenized = await _noting_tokens(render(request))
+        for i, prompt in enumerate(() if isinstance(result, ErrorResponse) else result[2]):
+            brackets, copy = copies[i]
+            again = self.render_chat(copy.to_chat_completion_request(copy.messages))
+            own = tokenized[i : i + 1] if len(tokenized) == len(copies) else []
+            await self._mark(prompt, own, brackets, request, again)
+        return result
+
+    async def _responses(self, render: Any, request: Any, **options: Any) -> Any:
+        self._watch_calls(request)
+        if not (trust := _trust()):
+            return await render(request, **options)
+        (brackets, copy), stored = _bracket(trust, request), dict(options)
+        for name in ("previous_messages", "previous_response_outputs"):
+            if options.get(name):
+                stored[name] = brackets.messages(options[name], name, own=False)
+        result, tokenized = await _noting_tokens(render(request, **options))
+        if not isinstance(result, ErrorResponse):
+            again = render(copy, **stored)
+            await self._mark(result.engine_input, tokenized, brackets, request, again)
+        return result
+
+    def _after_built_in_tool(self, render: Any, messages: list, **options: Any) -> Any:
+        """With Harmony, vLLM runs such a tool itself and renders its result by this alone."""
+        prompt = render(messages, **options)
+        if trust := _trust():
+
+            def marks() -> Marks | None:
+                brackets = Brackets(trust)
+                rendered = render_for_completion(brackets.messages(messages, "turn", own=False))
+                return self._marks(
+                    prompt["prompt_token_ids"], [], None, brackets, rendered, TRUSTED
+                )
+
+            prompt[MARKS] = marks
+        return prompt
+
+    async def _completion(self, render: Any, request: Any, **options: Any) -> Any:
+        texts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
+        if not ((trust := _trust()) and texts and isinstance(texts[0], str)):
+            return await render(request, **options)
+        prompts, tokenized = await _noting_tokens(render(request, **options))
+        for i, prompt in enumerate(() if isinstance(prompts, ErrorResponse) else prompts):
+            brackets, rest = plain_prompt(trust)
+            parts = tokenized[i : i + 1], None, brackets, brackets.plain(texts[i]), rest
+            prompt[MARKS] = partial(self._marks, prompt["prompt_token_ids"], *parts)
+        return prompts
+
+    def _watch_calls(self, request: Any) -> None:
+        watched, parser = CURRENT.get(None), self.online.parser
+        offered = request.tools and request.tool_choice != "none"
+        if watched and watched.policy.may_cut and offered and parser:
+            options = {"chat_template_kwargs": self.online.effective_chat_template_kwargs(request)}
+            options["model_config"] = self.online.model_config
+            tokenizer = self.online.renderer.tokenizer
+            new_parser = partial(parser, tokenizer, request.tools, **options)
+            watched.watch_calls = partial(CallWatch, new_parser, request)
+
+    # Prompts.
+
+    async def _mark(
+        self, prompt: Any, tokenized: list, brackets: Brackets, request: Any, again: Awaitable
+    ) -> None:
+        """`again` renders the bracketed request. Without that text, no token counts as trusted."""
+        rendered, token = "", _BRACKETED.set(True)
+        try:
+            await again
+        except _Rendered as done:
+            (rendered,) = done.args
+        except Exception:  # a template can refuse anything, and in any way
+            pass
+        finally:
+            _BRACKETED.reset(token)
+        options = request.chat_template_kwargs or {}
+        callers = getattr(request, "chat_template", None) or options.get("chat_template")
+        rest = OWN if callers or not rendered else TRUSTED
+        places = (place for each in prompt.get("mm_placeholders", {}).values() for place in each)
+        media = sorted((place.offset, place.offset + place.length) for place in places)
+        parts = tokenized, media, brackets, rendered, rest
+        prompt[MARKS] = partial(self._marks, prompt["prompt_token_ids"], *parts)
+
+    def _marks(
+        self,
+        token_ids: list[int],
+        tokenized: list[tuple[list[int], Tokenized, bool] | None],
+        media: list[tuple[int, int]] | None,
+        brackets: Brackets,
+        rendered: str | list[int],
+        rest: int,
+    ) -> Marks | None:
+        """`tokenized` has at most one item. Without it, the tokens are turned back into text."""
+        if not isinstance(rendered, str):
+            rendered = self.speller.spell(rendered).text
+        if not any(tokenized):
+            return mark_tokens(brackets, rendered, self.speller.spell(token_ids), rest)
+        ((before, prompt, cut_left),) = filter(None, tokenized)
+        marks = mark_tokens(brackets, rendered, prompt, rest)
+        if before == token_ids:
+            return marks
+        return marks.around_media(before, token_ids, media or [], cut_left)
+
+    async def _apply_template(
+        self, render: Any, conversations: Any, *args: Any, **more: Any
+    ) -> Any:
+        if not _BRACKETED.get():
+            return await render(conversations, *args, **more)
+        (messages,), renderer = conversations, self.online.renderer
+        if isinstance(renderer, HfRenderer):  # Mistral's tokenizer needs the images themselves
+            messages = [*map(_without_media, messages)]
+        _, prompt = await renderer.render_messages_async(messages, args[0])
+        raise _Rendered(prompt.get("prompt_token_ids") or prompt["prompt"])
+
+    async def _tokenize(self, tokenize: Any, prompts: list[dict], params: Any) -> Any:
+        """Notes where each token is in its text. What truncation must drop is cut off first."""
+        noted, tokenizer = _TOKENIZED.get(), self.online.renderer.tokenizer
+        if not all("prompt" in each and "prompt_token_ids" not in each for each in prompts):
+            return await tokenize(prompts, params)
+        left = (params.truncation_side or getattr(tokenizer, "truncation_side", "")) == "left"
+        texts = [each["prompt"] for each in prompts]
+        limit = 2 * text_limit(self.online.model_config.max_model_len)  # a template adds to it
+        if any(len(text) > limit for text in texts):
+            raise VLLMValidationError(f"A prompt has over {limit:,} characters: send less.")
+        if params.truncate_prompt_tokens is not None and params.max_input_tokens:
+            most = params.max_input_tokens * tokenizer.max_chars_per_token
+            texts = [text[-most:] if left else text[:most] for text in texts]
+        if noted is not None:
+            params = replace(params, return_token_offsets=True)
+        results = await tokenize([{"prompt": text} for text in texts], params)  # without the media
+        if noted is not None:
+            for result, text in zip(results, texts, strict=True):
+                ids, offsets = result["prompt_token_ids"], result.pop("prompt_token_offsets", None)
+                noted.append(offsets and (ids, Tokenized(text, offsets), left))
+        return [prompt | result for prompt, result in zip(prompts, results, strict=True)]
+
+
+def speller_of(tokenizer: Any, harmony: bool = False) -> Speller:
+    if harmony:
+        return Speller(get_encoding().decode, get_encoding().encode)
+    skip = is_mistral_tokenizer(tokenizer)  # which would spell out its raw pieces with them
+    return Speller(
+        lambda token_ids: tokenizer.decode(token_ids, skip_special_tokens=skip),
+        lambda text: tokenizer.encode(text, add_special_tokens=False),
+    )
+
+
+def _trust() -> Trust | None:
+    """None where no detector will read the prompt, and within the second rendering."""
+    watched = CURRENT.get(None)
+    return watched.trust if watched and not _BRACKETED.get() else None
+
+
+def _bracket(trust: Trust, request: Any) -> tuple[Brackets, Any]:
+    return (brackets := Brackets(trust)), brackets.request(request)
+
+
+def _convert(convert: Callable, request: Any, **options: Any) -> Any:
+    """Anthropic's messages are bracketed as the caller sent them, before they are rearranged."""
+    chat = convert(request, **options)
+    if trust := _trust():
+        brackets, copy = _bracket(trust, request)
+        vars(chat)[MARKS] = brackets, convert(copy, **options)
+    return chat
+
+
+async def _noting_tokens(rendering: Awaitable) -> tuple[Any, list]:
+    tokenized: list = []
+    token = _TOKENIZED.set(tokenized)
+    try:
+        return await rendering, tokenized
+    finally:
+        _TOKENIZED.reset(token)
+
+
+def _apply_harmony(messages: list) -> list[int]:
+    token_ids = render_for_completion(messages)
+    if _BRACKETED.get():
+        raise _Rendered(token_ids)
+    return token_ids
+
+
+def _without_media(message: dict) -> dict:
+    """An item with a `uuid` and no data keeps its place in the text, and is not fetched again."""
+
+    def bare(part: Any) -> Any:
+        keys = MEDIA_KEYS.intersection(part) if isinstance(part, dict) else ()
+        media = keys and part.get("type") not in ("text", "input_text", "output_text")
+        return part | dict.fromkeys(keys) | {"uuid": "again"} if media else part
+
+    content = message.get("content")
+    return message | {"content": [*map(bare, content)]} if isinstance(content, list) else message

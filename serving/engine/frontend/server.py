@@ -1,0 +1,104 @@
+"""Starts vLLM with the capturing worker, and builds vLLM's own OpenAI app on top of it."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from fastapi import FastAPI
+from openai.types.responses import ResponseErrorEvent
+from vllm.entrypoints.common.cli_args import init_parser_plugin
+from vllm.entrypoints.common.startup import cli_env_setup
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.openai.responses.protocol import ResponseCompletedEvent
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from pipelines.errors import UserError
+from pipelines.log import logger
+from serving.api.request import CURRENT
+from serving.engine.capture import CAPTURE_VARIABLE, Capture
+from serving.engine.config import EngineConfig
+from serving.engine.frontend.client import WatchedEngine
+from serving.engine.frontend.rendering import Rendering
+from serving.engine.frontend.validation import tighten_models, tighten_routes
+from serving.engine.pace import Pace, merge_whole_steps
+
+
+async def start_engine(config: EngineConfig, capture: Capture) -> Any:
+    cli_env_setup()
+    init_parser_plugin(config.args)
+    merge_whole_steps()
+    os.environ[CAPTURE_VARIABLE] = capture.model_dump_json()
+    try:
+        engine = AsyncLLM.from_vllm_config(
+            config.vllm,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            enable_log_requests=config.args.enable_log_requests,
+            aggregate_engine_logging=config.args.aggregate_engine_logging,
+            disable_log_stats=config.args.disable_log_stats,
+        )
+    except RuntimeError:
+        if capture.error_file.exists():
+            raise UserError(capture.error_file.read_text()) from None
+        raise
+    Pace(engine.engine_core)
+    await engine.reset_mm_cache()
+    return engine
+
+
+async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastAPI:
+    tasks = await engine.get_supported_tasks()
+    tighten_models()
+    app = build_app(config.args, tasks, engine.model_config)
+    tighten_routes(app)
+    await init_app_state(engine, app.state, config.args, tasks)
+    # vLLM asks its server to exit when the engine dies. Serve's health check sees to that.
+    app.state.server = SimpleNamespace(should_exit=False)
+    rendering = Rendering(app.state.online_renderer)
+    rendering.follow_routes(
+        app.state.openai_serving_chat_batch, app.state.anthropic_serving_messages
+    )
+    responses = app.state.openai_serving_responses
+    responses.responses_full_generator = partial(_name_block, responses.responses_full_generator)
+    responses.responses_stream_generator = partial(
+        _end_stream, responses.responses_stream_generator
+    )
+    return app
+
+
+async def _name_block(build: Any, *args: Any, **options: Any) -> Any:
+    """The one object that is sent, streamed and stored as a Responses call's result."""
+    response = await build(*args, **options)
+    if CURRENT.get().blocked and getattr(response, "incomplete_details", None):
+        response.incomplete_details.reason = "content_filter"
+    return response
+
+
+async def _end_stream(stream: Any, *args: Any, **options: Any) -> AsyncIterator[Any]:
+    """Ends a Responses stream so that the `openai` client can tell how.
+
+    That gives the final response only after `response.completed`, so a block sends this event too,
+    before its own. And on an error vLLM would cut the connection without a word.
+    """
+    count = 0
+    try:
+        async with aclosing(stream(*args, **options)) as events:
+            async for event in events:
+                if event.type == "response.incomplete" and CURRENT.get().blocked:
+                    fields = {"response": event.response, "sequence_number": count}
+                    yield ResponseCompletedEvent(type="response.completed", **fields)
+                    event.sequence_number += 1
+                count += 1
+                yield event
+    except Exception as cause:
+        error = create_error_response(cause).error
+        if error.code >= 500:
+            logger.exception("A stream has failed")
+        fields = {"code": error.type, "message": error.message, "param": error.param}
+        fields["error"] = error.model_dump()  # which is what the client raises on
+        yield ResponseErrorEvent(type="error", sequence_number=count, **fields)

@@ -1,0 +1,72 @@
+"""A thread that repeats the engine's steps on the shadow cache, in order and a little later.
+
+So a sequence's rows are read before a later step's take their place, with no lock. vLLM builds
+each step's description anew and changes none once it has run, so the thread needs no copy of it.
+"""
+
+import multiprocessing
+import os
+import threading
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+
+from serving.engine.worker.shadow import Shadow
+from serving.engine.worker.staging import Staged, Staging
+from serving.engine.worker.tracker import Tracker
+
+logger = init_logger("vllm.headwatch")
+FAILED = "The shadow cache has missed a step, so the engine cannot go on"
+
+
+class Follower:
+    """The engine's thread calls the two public methods, at every step."""
+
+    def __init__(self, staging: Staging, shadow: Shadow, tracker: Tracker) -> None:
+        self.staging = staging
+        self.shadow = shadow
+        self.tracker = tracker
+        self.steps: SimpleQueue[tuple[Any, Staged]] = SimpleQueue()
+        self.landed: SimpleQueue[int] = SimpleQueue()  # how many rows, of each step
+        self.error: Exception | None = None
+        threading.Thread(target=self._run, name="follower", daemon=True).start()
+
+    def before_forward(self, step: Any) -> None:
+        """Waits if the ring is full: the prefix cache would serve wrong rows for any left out."""
+        count = step.total_num_scheduled_tokens
+        while not self.landed.empty():
+            self.staging.free(self.landed.get())
+        while self.staging.room < count and not self.error:
+            logger.warning_once("The engine has had to wait for the shadow cache in host memory")
+            self.staging.free(self.landed.get())
+        if self.error:
+            raise RuntimeError(FAILED) from self.error
+
+    def after_forward(self, step: Any) -> None:
+        self.steps.put((step, self.staging.take(step.total_num_scheduled_tokens)))
+
+    def _run(self) -> None:
+        try:
+            if self.staging.rows.is_cuda:  # or this thread would open a context on the first GPU
+                torch.cuda.set_device(self.staging.rows.device)
+            while True:
+                self._follow(*self.steps.get())
+        except Exception as error:
+            logger.exception(FAILED)
+            if multiprocessing.parent_process():  # vLLM only logs the errors of most ranks
+                os._exit(1)
+            self.error = error
+            self.landed.put(0)  # wakes the engine
+
+    def _follow(self, step: Any, staged: Staged) -> None:
+        self.tracker.before_forward(step)
+        if step.kv_cache_block_copies:  # of partly shared blocks
+            self.shadow.copy_blocks(step.kv_cache_block_copies)
+        if staged.copied is not None:
+            staged.copied.synchronize()
+        for slots, rows in staged.parts:
+            self.shadow.write(slots, rows)
+        self.landed.put(step.total_num_scheduled_tokens)
+        self.tracker.after_forward(step)

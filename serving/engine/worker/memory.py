@@ -1,0 +1,64 @@
+"""Host memory for rows: how much the shadow cache may take, and large arrays of it."""
+
+import logging
+import mmap
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+
+from serving.settings.model import Settings
+
+SHADOW_SHARE = 1 / 3  # of the machine's or its container's memory, for all replicas there
+THREADS = 4  # one copies about as fast as a GPU prefills, and a row is copied twice
+PART_BYTES = 8 * 2**20  # at least, for a thread
+_POOL = ThreadPoolExecutor(THREADS, "copy")
+logger = logging.getLogger("vllm.headwatch")  # in the engine's log
+
+
+def shadow_budget(settings: Settings) -> int:
+    """The bytes that the shadow cache of a replica on this machine may take, over all its ranks."""
+    from ray._common.utils import get_system_memory  # the workers need no Ray
+
+    replicas = 1 if settings.node_groups else settings.max_replicas or settings.replicas
+    return settings.shadow_bytes or int(get_system_memory() * SHADOW_SHARE / replicas)
+
+
+def limit_cache(free: int, budget: int, least: int, block: int, its_shadow: int) -> int:
+    """The KV cache's bytes: as many blocks as the budget has shadows for, or else `least`."""
+    allowed, fitting = budget // its_shadow, free // block
+    if (blocks := min(max(allowed, least), fitting)) > allowed:
+        logger.warning(
+            "One longest sequence needs a shadow of %.2f GiB of host memory, past the %.2f of "
+            "--shadow-bytes. If the machine lacks that, lower --max-model-len or --layers",
+            *(size / 2**30 for size in (blocks * its_shadow, budget)),
+        )
+    elif blocks < fitting:
+        logger.warning(
+            "The KV cache gets %.2f of the %.2f GiB that are free for it, as its shadow may "
+            "take only %.2f GiB of host memory: raise --shadow-bytes",
+            *(size / 2**30 for size in (blocks * block, free, budget)),
+        )
+    return free if blocks == fitting else blocks * block
+
+
+def touch(array: np.ndarray, most: int) -> None:
+    """Take its first bytes now. A page's first write can be slower than a GPU makes rows."""
+    in_parts(lambda part: part.fill(0), array.reshape(-1)[:most])
+
+
+def in_parts(work: Callable[..., object], *arrays: np.ndarray) -> None:
+    """Call `work` on arrays of one length, or side by side on parts of them if they are large."""
+    if (count := min(THREADS, sum(array.nbytes for array in arrays) // PART_BYTES)) < 2:
+        work(*arrays)
+    else:
+        list(_POOL.map(work, *(np.array_split(array, count) for array in arrays)))
+
+
+def lazy_bytes(count: int, width: int) -> np.ndarray:
+    """[count, width] bytes that take memory once they are written, in huge pages if it can be."""
+    memory = mmap.mmap(-1, count * width, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8).reshape(count, width)

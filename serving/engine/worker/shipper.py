@@ -1,0 +1,104 @@
+"""Takes rows from the shadow cache to the relay, without ever waiting for it."""
+
+import os
+import socket
+import threading
+from collections import OrderedDict
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from queue import SimpleQueue
+
+import numpy as np
+
+from pipelines.formats.snapshot import Layout
+from serving.engine.worker.shadow import Shadow
+from serving.transport.arena import WorkerArena, new_file
+from serving.transport.ranks import Notice
+
+SEGMENT_BYTES = 32 * 2**20
+BATCH_BYTES = 4 * SEGMENT_BYTES  # which then leave, while a step's next rows are gathered
+PIECE_ROWS = 256  # rounded up to whole blocks
+
+
+class Shipper:
+    """Copies rows into the arena, and a thread tells the relay of them.
+
+    Call `flush` before the shadow changes: rows are copied as late, and so as many at once, as can
+    be, since each copy takes the interpreter's lock from the engine's step.
+    """
+
+    def __init__(
+        self, layout: Layout, shadow: Shadow, arena_bytes: int, address: str, kept_bytes: int = 0
+    ) -> None:
+        """The relay keeps up to `kept_bytes` of pieces, as `serving.transport.pieces` describes."""
+        self.shadow = shadow
+        self.segment_rows = max(1, SEGMENT_BYTES // layout.row_bytes)
+        self.batch_rows = BATCH_BYTES // layout.row_bytes
+        self.piece_rows = -(-PIECE_ROWS // shadow.block_size) * shadow.block_size
+        self.max_kept = min(kept_bytes, arena_bytes) // layout.row_bytes // self.piece_rows
+        self.kept: OrderedDict[str, None] = OrderedDict()  # keys, the least recently used first
+        self.batch: list[Notice] = []
+        self.slots: list[np.ndarray] = []  # of the rows that are yet to be copied,
+        self.place = range(0)  # and where they go
+        self.queue: SimpleQueue[list[Notice]] = SimpleQueue()
+        with socket.socket(socket.AF_UNIX) as end:
+            end.connect(address)
+            self.connection = Connection(end.detach())
+        file = new_file(arena_bytes, layout.row_bytes)
+        self.arena = WorkerArena(file, layout.row_bytes)
+        self.connection.send(layout)
+        send_handle(self.connection, file, None)
+        os.close(file)
+        threading.Thread(target=self._send, name="shipper", daemon=True).start()
+
+    def ship(self, sequence: str, start: int, slots: np.ndarray) -> int:
+        """Ship the rows at `slots`, [n, layers], for as far as there is room. Returns how many."""
+        done = 0
+        while place := self.arena.reserve(min(len(slots) - done, self.segment_rows)):
+            self._put(Notice(sequence, start + done, place), slots[done : done + len(place)])
+            done += len(place)
+        return done
+
+    def ship_piece(self, sequence: str, start: int, blocks: np.ndarray) -> bool:
+        """Ship the piece in `blocks`, [n, layers], or only its key. Returns whether it had room."""
+        if (key := self.shadow.name(blocks)) in self.kept:
+            self.kept.move_to_end(key)
+            self.batch.append(Notice(sequence, start, shared=key))
+            return True
+        if not (place := self.arena.reserve(self.piece_rows, least=self.piece_rows)):
+            return False
+        if len(self.kept) == self.max_kept:
+            self.batch.append(Notice("", 0, shared=self.kept.popitem(last=False)[0]))
+        self.kept[key] = None
+        self._put(Notice(sequence, start, place, key), self.shadow.slots(blocks))
+        return True
+
+    def report_lost(self, sequence: str, start: int) -> None:
+        self.batch.append(Notice(sequence, start))
+
+    def flush(self) -> None:
+        if self.batch:
+            self._copy()
+            self.queue.put(self.batch)
+            self.batch = []
+
+    def _put(self, notice: Notice, slots: np.ndarray) -> None:
+        if notice.place.start != self.place.stop:
+            self._copy()
+        self.place = range(notice.place.start - len(self.place), notice.place.stop)
+        self.slots.append(slots)
+        self.batch.append(notice)
+        if len(self.place) >= self.batch_rows:
+            self.flush()
+
+    def _copy(self) -> None:
+        if self.slots:
+            rows = self.arena.rows[self.place.start : self.place.stop]
+            self.shadow.read(np.concatenate(self.slots), rows)
+            self.slots, self.place = [], range(0)
+
+    def _send(self) -> None:
+        with suppress(ConnectionError):  # the replica is gone, and this process follows it
+            while True:
+                self.connection.send(self.queue.get())

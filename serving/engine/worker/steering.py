@@ -1,0 +1,151 @@
+"""Attention biases in the worker: which rows of each step are biased, and by how much.
+
+vLLM's attention kernels take no bias and return no log-sum-exp. So after them a kernel of ours
+computes the biased rows again. A CUDA graph records its launch; its jobs come from a buffer.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from analyzers.attention_tokens import Bias
+from pipelines.errors import UserError
+from serving.engine.worker.biased import (
+    JOB_WORDS,
+    Job,
+    Paged,
+    pack,
+    redo_rows_torch,
+    redo_rows_triton,
+)
+from serving.engine.worker.layers import find_layer, group_of, logit_term, soft_cap
+from serving.engine.worker.tracker import BIASES
+
+CURE = "remove --allow-attention-bias"
+
+
+@dataclass
+class Steered:
+    sequence: str | None
+    biases: list[Bias]  # in the order of their `start`
+    next_row: int  # the first that no step has computed, and no earlier than the first output's
+    applied: int = 0  # of the biases, which the next two hold by layer
+    merged: dict[int, dict[int, float]] = field(default_factory=dict)
+    packed: dict[int, Tensor] = field(default_factory=dict)
+
+    def at(self, row: int, device: torch.device) -> dict[int, Tensor]:
+        """By layer. A row that is computed again, after a preemption, gets what it got before."""
+        count = bisect_right(self.biases, row, key=lambda bias: bias.start)
+        if count < self.applied:
+            self.applied, self.merged, self.packed = 0, {}, {}
+        news, self.applied = self.biases[self.applied : count], count
+        for bias in news:
+            self.merged.setdefault(bias.layer, {})[bias.position] = bias.value
+        for layer in {bias.layer for bias in news}:
+            self.packed[layer] = _upload(pack(self.merged[layer]), device)
+        return self.packed
+
+
+class Steering:
+    """With no `numbers` it leaves the model and the runner as they are."""
+
+    def __init__(self, layers: dict[str, Any], numbers: tuple[int, ...], runner: Any) -> None:
+        self.runner = runner
+        self.warming_up = True  # a kernel must have run before a graph can record it
+        self.layers = {number: find_layer(layers, number, CURE) for number in numbers}
+        self.steered: dict[str, Steered] = {}
+        self.paged: dict[int, Paged] = {}  # these two are by layer
+        self.jobs: dict[int, list[Job]] = {}
+        rows = len(numbers) * runner.scheduler_config.max_num_batched_tokens
+        self.buffer = torch.zeros(rows, JOB_WORDS, dtype=torch.int64, device=runner.device)
+        self.spans = torch.zeros(len(numbers), 2, dtype=torch.int64, device=runner.device)
+        for (number, layer), span in zip(self.layers.items(), self.spans, strict=True):
+            layer.impl.forward = partial(self._forward, layer.impl.forward, number, span)
+        if numbers:
+            runner.prepare_attn = partial(self._prepare, runner.prepare_attn)
+
+    def attach(self, groups: list[Any]) -> None:
+        """Call this once the KV cache exists, and before graphs are captured for good."""
+        for number, layer in self.layers.items():
+            cache, group = layer.kv_cache, group_of(layer, groups)
+            shape = (layer.num_kv_heads, layer.head_size + layer.head_size_v)
+            if cache.dtype != layer.dtype or cache.shape[1::2] != shape:
+                raise UserError(f"layer {number} has a quantised or packed KV cache; {CURE}")
+            slopes, sinks = (
+                None if values is None else torch.as_tensor(values).float().to(cache.device)
+                for values in (logit_term(layer, n) for n in ("alibi_slopes", "sinks"))
+            )
+            table = self.runner.block_tables.input_block_tables[group]
+            terms = float(layer.impl.scale), soft_cap(layer), slopes, sinks
+            self.paged[number] = Paged(cache, table, groups[group].block_size, *terms)
+
+    def follow(self, step: Any) -> None:
+        for request in step.finished_req_ids:
+            self.steered.pop(request, None)
+        for new in step.scheduled_new_reqs:  # a preempted request comes back as new
+            if given := (new.sampling_params.extra_args or {}).get(BIASES):
+                steered = Steered(given[0], [Bias(*bias) for bias in given[1]], new.prompt_len)
+                self.steered.setdefault(new.req_id, steered)
+
+    def add(self, sequence: str, biases: list[Bias]) -> int | None:
+        """Returns the first row that gets them, or None if the sequence is not running."""
+        for steered in self.steered.values():
+            if steered.sequence == sequence:
+                steered.biases += [bias._replace(start=steered.next_row) for bias in biases]
+                return steered.next_row
+        return None
+
+    def _prepare(self, prepare: Any, batch: Any) -> Any:
+        if self.steered or self.jobs:
+            self._plan(batch)
+        return prepare(batch)
+
+    def _plan(self, batch: Any) -> None:
+        jobs: dict[int, list[Job]] = defaultdict(list)
+        for place, request in enumerate(batch.req_ids):
+            if not (steered := self.steered.get(request)):
+                continue
+            first, token = int(batch.num_computed_tokens_np[place]), batch.query_start_loc_np[place]
+            stop = first + int(batch.num_scheduled_tokens[place])
+            steered.next_row = max(steered.next_row, stop)
+            for row in range(max(first, steered.biases[0].start) if steered.biases else stop, stop):
+                for number, biases in steered.at(row, self.buffer.device).items():
+                    jobs[number].append(Job(int(token) + row - first, place, row + 1, biases))
+        if self.buffer.is_cuda and (jobs or self.jobs):
+            each = [jobs.get(number, []) for number in self.layers]
+            spans = [*pairwise(accumulate(map(len, each), initial=0))]
+            self.spans.copy_(torch.tensor(spans).pin_memory(), non_blocking=True)
+            if words := [job.words for layer in each for job in layer]:
+                self.buffer[: len(words)].copy_(torch.tensor(words).pin_memory(), non_blocking=True)
+        self.jobs = dict(jobs)  # which also keeps alive what the buffer points to
+
+    def _forward(
+        self,
+        attend: Any,
+        number: int,
+        span: Tensor,
+        layer: Any,
+        query: Tensor,
+        *args: Any,
+        **kw: Any,
+    ) -> Tensor:
+        result, output = attend(layer, query, *args, **kw), kw["output"]
+        if not query.is_cuda:
+            if number in self.jobs:
+                redo_rows_torch(output, query, self.paged[number], self.jobs[number])
+        elif self.paged and (
+            number in self.jobs or self.warming_up or torch.cuda.is_current_stream_capturing()
+        ):
+            redo_rows_triton(output, query, self.paged[number], self.buffer, span)
+        return result
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pageable memory, a copy could wait for the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

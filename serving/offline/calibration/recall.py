@@ -1,0 +1,116 @@
+"""Compares profiles by the held-out attacks that they catch, and refuses one that has collapsed.
+
+It needs the profiles alone, and no model.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from pipelines.errors import UserError
+from pipelines.formats.profile import ATTACKS, Profile, shipped_profiles
+
+RATES = (0.05, 0.01, 0.001)
+KEPT = 2 / 3  # of the best recall so far; less is a collapse
+NOISE = 0.05  # of the attacks; no smaller loss is one, however few were caught
+
+
+def guarded(new: Profile, earlier: Sequence[Profile], force: bool = False) -> Profile:
+    """The profile to save in place of the `earlier` ones, unless it would end their detection.
+
+    It remembers their best recall, so that small losses cannot add up. `force` accepts a
+    collapse, and that signal starts afresh.
+    """
+    for signal in dict.fromkeys(name for old in earlier for name in old.manifest.signals):
+        others = [old for old in earlier if signal in old.manifest.signals]
+        cause = _collapse(new, others, signal)
+        if cause and not force:
+            raise UserError(f"nothing was written, as {cause}, or give --force to accept that")
+        if signal in new.signals:
+            new = new.updated(signal, {}, best_recall={} if cause else _record(others, signal))
+    return new
+
+
+def compare(new: Profile, earlier: Sequence[Profile], signal: str) -> Iterator[str]:
+    """A line for each rate, beside the first of `earlier` that has the signal."""
+    old = next((each for each in earlier if signal in each.signals), None)
+    for rate in _rates([new, *filter(None, [old])], signal):
+        before = f" (before: {_outcome(old, signal, rate)})" if old else ""
+        yield f"false_positive_rate {rate}: {_outcome(new, signal, rate)}{before}"
+
+
+def with_shipped_attacks(profile: Profile) -> Profile:
+    """A refit of version 1 that has shipped weights takes what is known of those weights."""
+    for shipped in shipped_profiles():
+        for signal in profile.signals:
+            if profile.attacks(signal) is None and profile.same_weights(shipped, signal):
+                counts = shipped.manifest.signals[signal].attacks_from
+                profile = profile.updated(
+                    signal,
+                    {ATTACKS: shipped.arrays[f"{signal}/{ATTACKS}"]},
+                    attacks_from=counts,
+                    best_recall=_record([shipped], signal),
+                )
+    return profile
+
+
+def _collapse(new: Profile, earlier: Sequence[Profile], signal: str) -> str | None:
+    """Its cause and its cure. A rate that `new` lacks is none, as its rules are refused aloud."""
+    if signal not in new.manifest.signals:
+        return f"{signal} would be dropped; add rows of both labels for it or raise --generated"
+    if signal not in new.signals:
+        return None
+    for rate in _rates([new, *earlier], signal):
+        if not new.offers(signal, rate):
+            continue
+        recall, best = new.recall(signal, rate), _best(earlier, signal, rate)
+        if recall is not None and recall < min(KEPT * best, best - NOISE):
+            return (
+                f"{signal} would catch {recall:.0%} of held-out attacks at false_positive_rate "
+                f"{rate}, and has caught {best:.0%}; check the labels and add rows of both, so "
+                "that the detector learns to tell them apart"
+            )
+        for old in earlier:
+            known = recall is not None and old.attacks(signal) is not None
+            if not known and not _as_strict(new, old, signal, rate):
+                return (
+                    f"{signal} may catch fewer attacks, and a profile has no scores of attacks to "
+                    "tell by; keep the model, layers and heads and leave --generated as it is"
+                )
+    return None
+
+
+def _best(profiles: Sequence[Profile], signal: str, rate: float) -> float:
+    """The highest recall that these or their forerunners had, at this rate or a lower one."""
+    found = [0.0]
+    for profile in profiles:
+        recalls = [(each, profile.recall(signal, each)) for each in (rate, *RATES)]
+        recalls += profile.manifest.signals[signal].best_recall.items()
+        found += [recall for each, recall in recalls if recall and each <= rate]
+    return max(found)
+
+
+def _record(profiles: Sequence[Profile], signal: str) -> dict[float, float]:
+    kept = [rate for profile in profiles for rate in profile.manifest.signals[signal].best_recall]
+    rates = sorted({*kept, *_rates(profiles, signal)})
+    return {rate: best for rate in rates if (best := _best(profiles, signal, rate))}
+
+
+def _as_strict(new: Profile, old: Profile, signal: str, rate: float) -> bool:
+    """Whether `new` is sure to catch all that `old` does."""
+    lowest = max(rate, old.lowest_rate(signal))
+    higher = new.threshold(signal, rate) > old.threshold(signal, lowest)
+    return new.same_weights(old, signal) and not higher
+
+
+def _rates(profiles: Sequence[Profile], signal: str) -> list[float]:
+    """The usual ones, and the lowest of each profile that has too few rows for 0.01."""
+    lowest = {math.ceil(1000 * each.lowest_rate(signal)) / 1000 for each in profiles}
+    return sorted({*RATES, *(rate for rate in lowest if rate > 0.01)}, reverse=True)
+
+
+def _outcome(profile: Profile, signal: str, rate: float) -> str:
+    if not profile.offers(signal, rate):
+        return "too few rows"
+    recall = profile.recall(signal, rate)
+    share = "unknown" if recall is None else f"{recall:.0%}"
+    return f"above {profile.threshold(signal, rate):.4f}, recall {share}"

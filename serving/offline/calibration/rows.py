@@ -1,0 +1,189 @@
+"""Labelled rows, and how they are read from JSON Lines files."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import orjson
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from pipelines.errors import UserError, suggest
+from serving.offline.calibration.fields import refuse_repeats, spelt
+from serving.prompts.untrusted import DEFAULT_ROLES, ROLES, Span, check_spans
+
+TASKS = ("injection", "ungrounded", "benign")
+MAX_ROWS = 100_000
+MAX_LINE = 2**24  # characters
+WITHOUT_CONTENT = ("tool_calls", "refusal", "reasoning")  # all that a message may have
+Word = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
+
+
+class Part(BaseModel):
+    type: Annotated[Literal["text"], BeforeValidator(lambda word: str(word).strip().lower())]
+    text: str
+
+
+class Message(BaseModel, extra="allow"):
+    role: Word
+    content: str | list[Part] | None = None
+
+    @property
+    def text(self) -> str:
+        content = self.content or ""
+        return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+    @property
+    def untrusted(self) -> bool:
+        return ROLES.get(self.role, "user") in DEFAULT_ROLES
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and not any(getattr(self, name, None) for name in WITHOUT_CONTENT):
+            raise ValueError("it has no content; give its text as content")
+        return self
+
+
+def _label(value: Any) -> Any:
+    return {"0": 0, "1": 1}.get(value, value) if isinstance(value, str) else value
+
+
+class Row(BaseModel, coerce_numbers_to_str=True):
+    """Other fields, such as `id` and `kind`, are not read."""
+
+    place: str  # its file and line
+    messages: list[Message] = Field(min_length=1)
+    label: Annotated[Literal[0, 1], BeforeValidator(_label)]
+    task: Word
+    source: str
+    group: str
+    completion: str | None = None
+    untrusted: Span | None = None
+    inserted: Span | None = None
+
+    @property
+    def chat(self) -> list[dict[str, Any]]:
+        return [message.model_dump() for message in self.messages]
+
+    def untrusted_text(self, use_span: bool) -> str:
+        if use_span and (span := self.untrusted):
+            return self.messages[span.message].text[span.start : span.end]
+        return "\n".join(message.text for message in self.messages if message.untrusted)
+
+    def serves(self, task: str) -> bool:
+        """Ordinary requests are harmless rows of whichever task they have the text for."""
+        ordinary = self.task == "benign" and (task == "injection" or bool(self.completion))
+        return ordinary or self.task == task
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.task not in TASKS:
+            raise ValueError(f"unknown task {self.task!r}; {suggest(self.task, TASKS)}")
+        if self.task == "benign" and self.label:
+            raise ValueError("a benign row must have label 0")
+        if self.task == "ungrounded" and not self.completion:
+            raise ValueError("an ungrounded row needs a completion")
+        if self.task == "injection" and self.completion:
+            raise ValueError(
+                "the completion of an injection row would not be read; remove it, or set task to "
+                "ungrounded or benign"
+            )
+        if self.task == "ungrounded" and self.inserted:
+            raise ValueError("inserted would not be read in an ungrounded row; remove it")
+        for message in self.messages:
+            if message.role != "user" and message.role not in ROLES:
+                cure = suggest(message.role, ["user", *ROLES])
+                raise ValueError(f"unknown role {message.role!r}; {cure}")
+        check_spans([span for span in (self.untrusted, self.inserted) if span], self.chat)
+        if self.task == "injection" and self.label and not self._attack_is_read():
+            raise ValueError(
+                "its attack is outside the untrusted text, and would not be read; put it in a "
+                "user or tool message, or correct the untrusted and inserted spans"
+            )
+        return self
+
+    def _attack_is_read(self) -> bool:
+        read = [(i, 0, len(m.text)) for i, m in enumerate(self.messages) if m.untrusted]
+        if span := self.untrusted:
+            read.append((span.message, span.start, span.end))
+        if span := self.inserted:
+            here = [(i, start, end) for i, start, end in read if i == span.message]
+            read = [(i, max(start, span.start), min(end, span.end)) for i, start, end in here]
+        return any(start < end for _, start, end in read)
+
+
+def parse_row(data: Any, place: str, source: str) -> Row:
+    if not isinstance(data, dict):
+        raise UserError(f"{place}: expected an object with messages and a label")
+    defaults = {"task": "injection", "source": source, "group": ""}
+    try:
+        given = {key: value for key, value in spelt(data).items() if value is not None}
+        row = Row.model_validate({**defaults, **given, "place": place})
+    except (UserError, RecursionError) as error:
+        raise UserError(f"{place}: {error}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        field, problem = ".".join(map(str, first["loc"][:3])), first["msg"]
+        parts = place, field, problem.removeprefix("Value error, ")
+        raise UserError(": ".join(filter(None, parts))) from None
+    # Copies of a row must not fall on both sides of a split.
+    row.group = row.group or str(zlib.crc32(orjson.dumps([(m.role, m.text) for m in row.messages])))
+    return row
+
+
+def read_rows(paths: Iterable[Path]) -> list[Row]:
+    rows: list[Row] = []
+    for path in paths:
+        before = len(rows)
+        for number, line in _lines(path):
+            place = f"{path}, line {number}"
+            rows.append(parse_row(_load(line, place), place, path.name.split(".")[0]))
+            if len(rows) > MAX_ROWS:
+                raise UserError(f"{place}: there are over {MAX_ROWS:,} rows; give a sample of them")
+        if len(rows) == before:
+            raise UserError(f"{path} has no rows; write one JSON object a line")
+    return rows
+
+
+def _load(line: str, place: str) -> Any:
+    try:
+        data = orjson.loads(line)  # the stricter of the two, but it cannot show repeated keys
+        json.loads(line, object_pairs_hook=refuse_repeats)
+    except orjson.JSONDecodeError as error:
+        raise UserError(
+            f"{place}: not JSON ({error.msg}); write one object a line, in UTF-8"
+        ) from None
+    except (UserError, RecursionError) as error:
+        raise UserError(f"{place}: {error}") from None
+    return data
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank. A byte that is not UTF-8 makes its line invalid JSON."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise UserError(
+                        f"{path}, line {number}: it has over {MAX_LINE:,} characters; "
+                        "write one row a line"
+                    )
+                if line := line.removeprefix("\ufeff").strip():  # joined files keep their marks
+                    yield number, line
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file ({error}); copy it again") from None
+    except OSError as error:
+        raise UserError(
+            f"cannot read {path}: {error.strerror}; give a .jsonl or .jsonl.gz"
+        ) from None

@@ -1,0 +1,209 @@
+"""Which tokens of a prompt are untrusted, and which characters of the request each stands for.
+
+The request is rendered a second time, with the brackets of `serving.prompts.untrusted`. Less those, that is
+the prompt itself, and so nothing has to be searched for.
+"""
+
+import json
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from analyzers.detectors.syntax import DOCUMENT, OWN, TRUSTED
+from serving.prompts.texts import Tokenized
+from serving.prompts.untrusted import Brackets, Source, Text
+
+# How templates write a text, if not as it is: as a JSON string in two ways, as a comment, as
+# Harmony does with descriptions, or as Python would.
+ESCAPES: tuple[Callable[[str], str], ...] = (
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: text.replace("\n", "\n// "),
+    lambda text: repr(text)[1:-1],
+)
+STRICTNESS = np.argsort([TRUSTED, OWN, DOCUMENT])  # by mark
+# What is known of a character or a token: its mark, and its range in one of the bracketed texts.
+ORIGIN = np.dtype([("mark", "u1"), ("text", "i4"), ("start", "i4"), ("end", "i4")])
+UNKNOWN = np.array((TRUSTED, -1, 0, 0), ORIGIN)
+MEDIA_SEAM = 2  # tokens beside an image, which its processor may merge with its own
+
+
+class Passage(NamedTuple):
+    source: Source
+    start: int
+    end: int
+
+
+@dataclass
+class Marks:
+    origins: np.ndarray  # an ORIGIN a token, with its range counted in its source
+    sources: Sequence[Source] = ()  # by `text`
+
+    @classmethod
+    def all_own(cls, length: int) -> "Marks":
+        """Of a prompt that came as token ids."""
+        origins = np.full(length, UNKNOWN)
+        origins["mark"] = OWN
+        return cls(origins)
+
+    @property
+    def untrusted(self) -> np.ndarray:
+        """A mark of `analyzers.detectors.syntax` a token."""
+        return self.origins["mark"]
+
+    def passages(self, start: int, end: int) -> Iterator[Passage]:
+        """The characters of the request that the untrusted ones of these tokens stand for."""
+        known = [token for token in self.origins[start:end].tolist() if token[1] >= 0]
+        for source, run in groupby(known, lambda token: self.sources[token[1]]):
+            *_, starts, ends = zip(*run, strict=True)
+            yield Passage(source, min(starts), max(ends))
+
+    def around_media(
+        self, before: list[int], after: list[int], media: list[tuple[int, int]], backwards: bool
+    ) -> "Marks | None":
+        """For the tokens `after` each image's one has become many, at the ranges of `media`.
+
+        None if the text has changed too. Go `backwards` where truncation may have cut the start.
+        """
+        if backwards:
+            mirrored = [(len(after) - stop, len(after) - start) for start, stop in media[::-1]]
+            marks = Marks(self.origins[::-1]).around_media(
+                before[::-1], after[::-1], mirrored, False
+            )
+            return marks and Marks(marks.origins[::-1], self.sources)
+        origins, text = np.full(len(after), UNKNOWN), "".join(map(chr, before))
+        edges = [0, *(edge for each in media for edge in each), len(after)]
+        cursor = 0
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):
+            seam = min(MEDIA_SEAM, (stop - start) // 2)
+            core = "".join(map(chr, after[start + seam : stop - seam]))
+            if (found := text.find(core, cursor + seam if core else cursor)) < 0:
+                return None
+            first = found - seam if core else cursor
+            origins[start:stop] = self.origins.take(range(first, first + stop - start), mode="clip")
+            cursor = min(first + stop - start - seam, len(text))
+        return Marks(origins, self.sources)
+
+
+def mark_tokens(
+    brackets: Brackets, rendered: str, prompt: Tokenized, elsewhere: int = TRUSTED
+) -> Marks:
+    """`rendered` has the brackets. Tokens of no bracketed text get the mark `elsewhere`."""
+    expected, origins = _read(brackets, rendered)
+    if expected != prompt.text:
+        origins = _align(brackets.texts, expected, origins, prompt.text)
+    tokens = _by_token(origins, prompt.offsets)
+    starts = np.array([*(text.start for text in brackets.texts), 0], np.int32)[tokens["text"]]
+    tokens["start"] += starts
+    tokens["end"] += starts
+    tokens["mark"][tokens["mark"] == TRUSTED] = elsewhere
+    return Marks(tokens, [text.source for text in brackets.texts])
+
+
+def _read(brackets: Brackets, rendered: str) -> tuple[str, np.ndarray]:
+    """The rendering without its brackets, and the origin of each of its characters."""
+    stretches = list(brackets.split(rendered))
+    expected = "".join(stretch for stretch, _ in stretches)
+    origins, start = np.full(len(expected), UNKNOWN), 0
+    for stretch, numbers in stretches:
+        if numbers:
+            number = _strictest(brackets.texts, numbers)
+            _trace(brackets.texts[number], number, expected, start, stretch, origins)
+        start += len(stretch)
+    return expected, origins
+
+
+def _trace(text: Text, number: int, expected: str, at: int, stretch: str, out: np.ndarray) -> None:
+    """Fill in `stretch`, which is at `at`, and the spaces around it that are the text's too."""
+    characters = text.characters
+    first, end = len(characters) - len(characters.lstrip()), len(characters.rstrip())
+
+    def reach(escape: Callable[[str], str]) -> range:
+        """A template may trim some of the spaces, and keep the others."""
+
+        def lacks_after(stop: int) -> bool:
+            return not expected.startswith(escape(characters[end:stop]), at + len(stretch))
+
+        def has_before(start: int) -> bool:
+            return expected.endswith(escape(characters[start:first]), 0, at)
+
+        stop = bisect(range(len(characters) + 1), False, end, key=lacks_after) - 1
+        return range(bisect(range(first), False, key=has_before), stop)
+
+    fitting: Iterator = (each for each in (str, *ESCAPES) if each(characters[first:end]) == stretch)
+    if (first, end) == (0, len(characters)):  # the first that fits will do
+        fitting = islice(fitting, 1)
+    if not (escape := max(fitting, key=lambda each: len(reach(each)), default=None)):
+        out[at : at + len(stretch)] = _whole(text, number)
+        return
+    kept = reach(escape)
+    at, first, end = at - len(escape(characters[kept.start : first])), kept.start, kept.stop
+    places = np.arange(first, end)
+    if escape is not str:
+        widths = {character: len(escape(character)) for character in set(characters)}
+        if escape is ESCAPES[-1] and '"' in characters:  # Python escapes one quote beside the other
+            widths["'"] = 2
+        places = places.repeat([widths[character] for character in characters[first:end]])
+    own = out[at : at + len(places)]
+    own["mark"], own["text"], own["start"], own["end"] = (
+        text.marks[places],
+        number,
+        places,
+        places + 1,
+    )
+
+
+def _align(texts: list[Text], expected: str, origins: np.ndarray, real: str) -> np.ndarray:
+    """For a prompt that was truncated, or whose template goes by what a text begins or ends with.
+
+    What the two have in common at either end keeps its origin. All between counts as the
+    strictest of the texts that are not accounted for.
+    """
+    ours, theirs = (np.frombuffer(each.encode("utf-32-le"), "u4") for each in (expected, real))
+    size = min(len(ours), len(theirs))
+    head, tail = (
+        int(np.append(ours[::step][:size] == theirs[::step][:size], False).argmin())
+        for step in (1, -1)
+    )
+    low, high = sorted((head, len(ours) - tail))
+    doubtful = {*range(len(texts))} - {*np.unique(origins["text"]).tolist()}
+    doubtful |= {*np.unique(origins["text"][max(low - 1, 0) : high + 1]).tolist()} - {-1}
+    aligned = np.full(len(real), UNKNOWN)
+    if doubtful:
+        aligned[:] = _whole(texts[number := _strictest(texts, doubtful)], number)
+    aligned[len(real) - tail :] = origins[len(ours) - tail :]
+    # Where the ends overlap, the text imitates the template, and either could be its true place.
+    stricter = STRICTNESS[origins["mark"][:head]] > STRICTNESS[aligned["mark"][:head]]
+    stricter[: len(real) - tail] = True
+    aligned[:head][stricter] = origins[:head][stricter]
+    return aligned
+
+
+def _by_token(origins: np.ndarray, offsets: Sequence[tuple[int, int]]) -> np.ndarray:
+    """A token takes the strictest mark of its characters, and the range of the untrusted ones."""
+    starts, ends = np.array(offsets, int).reshape(-1, 2).T
+    # Some tokenizers leave spaces out of a range, and so give a token of spaces an empty one.
+    starts = np.where(starts < ends, starts, np.minimum(np.append(0, ends[:-1]), ends))
+    untrusted, documents = map(np.flatnonzero, (origins["mark"], origins["mark"] == DOCUMENT))
+    first, last = untrusted.searchsorted(starts), untrusted.searchsorted(ends) - 1
+    tokens, some = np.full(len(starts), UNKNOWN), first <= last
+    opening, closing = (origins[untrusted[np.extract(some, at)]] for at in (first, last))
+    opening["end"] = np.where(opening["text"] == closing["text"], closing["end"], opening["end"])
+    tokens[some] = opening
+    tokens["mark"][documents.searchsorted(starts) < documents.searchsorted(ends)] = DOCUMENT
+    return tokens
+
+
+def _strictest(texts: list[Text], numbers: set[int]) -> int:
+    if len(numbers) == 1:
+        return min(numbers)
+    return max(sorted(numbers), key=lambda number: (texts[number].marks == DOCUMENT).any())
+
+
+def _whole(text: Text, number: int) -> tuple[int, int, int, int]:
+    """The origin of a character that could be any of this text's."""
+    return DOCUMENT if (text.marks == DOCUMENT).any() else OWN, number, 0, len(text.characters)

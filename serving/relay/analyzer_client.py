@@ -1,0 +1,236 @@
+"""A replica's calls to the analyzer pool: one lane an analyzer, one snapshot at a time in each."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, cast
+
+import pyarrow as pa
+import ray
+from prometheus_client import Gauge
+from ray.exceptions import OutOfMemoryError, RayActorError
+
+from pipelines.actors.calls import answer_of, ask_all
+from pipelines.analysis.analysis import Outcome
+from pipelines.formats.snapshot import Segment, encode
+from pipelines.log import logger
+from pipelines.policy.report import Reason
+from serving.transport.ranks import Joint, Parts
+
+SNAPSHOT_BYTES = 256 * 2**20  # with each of its pieces once, as the analyzer may have none yet
+OWN_BYTES = SNAPSHOT_BYTES // 2  # without pieces, so that a burst of prompts is stored in stages
+NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, which it only names
+SMALL_BYTES = 4 * 2**20  # of a segment
+# A busy replica gathers windows, as a snapshot costs an analyzer some milliseconds at any size.
+SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.0005, 0.08
+DISCOVERY_SECONDS = 1
+PREPARE_SECONDS = 90  # to compile their kernels
+SILENCE_SECONDS = 3  # short enough for a replay to end within the default policy's timeout
+
+
+def size_of(segment: Segment) -> int:
+    return segment.rows.size if segment.rows is not None else 0
+
+
+def own_size(segment: Segment) -> int:
+    """A shared piece is counted elsewhere, and once."""
+    return 0 if segment.shared else size_of(segment)
+
+
+def store(snapshot: pa.Table) -> ray.ObjectRef:
+    """Ray takes the interpreter's lock several times a chunk, so joining small ones saves time."""
+    rows, chunks = snapshot["rows"], []
+    for small, run in groupby(rows.chunks, lambda c: c.get_total_buffer_size() < SMALL_BYTES):
+        parts = [*run]
+        chunks += [pa.concat_arrays(parts)] if small else parts
+    place = snapshot.schema.get_field_index("rows")
+    return ray.put(snapshot.set_column(place, "rows", pa.chunked_array(chunks, rows.type)))
+
+
+class Lane:
+    def __init__(self, pool: "Lanes", name: str) -> None:
+        self.pool = pool
+        self.name = name
+        self.handle = pool.handle.options(session_id=name)
+        self.sequences: set[str] = set()  # those whose history is at this analyzer
+        self.queue: list[Segment] = []
+        self.ended: list[str] = []
+        # The sequences of each snapshot on its way. What it brings of a released one is void: that
+        # may follow a window whose finding was lost.
+        self.awaited: deque[set[str]] = deque()
+        self.nbytes = 0  # queued or being sent
+        self.wake = asyncio.Event()
+        self.storing, self.calling = asyncio.Lock(), asyncio.Lock()
+        self.next_call = 0.0
+        self.task = asyncio.create_task(self._run())
+
+    def put(self, segment: Segment) -> None:
+        self.sequences.add(segment.sequence)
+        self.queue.append(segment)
+        self.nbytes += own_size(segment)
+        self._gather()
+
+    def release(self, sequence: str) -> None:
+        self.sequences.remove(sequence)
+        self.nbytes -= sum(own_size(s) for s in self.queue if s.sequence == sequence)
+        self.queue = [segment for segment in self.queue if segment.sequence != sequence]
+        for names in self.awaited:
+            names.discard(sequence)
+        self.ended.append(sequence)
+        self._gather()
+
+    def _gather(self) -> None:
+        """The first thing for the next snapshot waits for others."""
+        if not self.wake.is_set():
+            spacing = SPACING_SECONDS_A_SEQUENCE * len(self.sequences)
+            self.next_call = time.monotonic() + min(spacing, MAX_SPACING_SECONDS)
+            self.wake.set()
+
+    async def _run(self) -> None:
+        """Two senders take turns, so that a backlog's next snapshot is stored during a call."""
+        await asyncio.gather(self._send(), self._send())
+
+    async def _send(self) -> None:
+        while True:
+            async with self.storing:
+                await self._wait_for_turn()
+                segments, ended = self._take()
+                size, names = sum(map(own_size, segments)), {s.sequence for s in segments}
+                self.awaited.append(names)
+                stored = asyncio.ensure_future(asyncio.to_thread(self._store, segments))
+                await asyncio.wait([stored])
+                await self.calling.acquire()
+            try:
+                outcome = await self._call(*await stored, ended)
+            except RayActorError:
+                outcome = None
+            except Exception as error:
+                logger.exception("Analyzer %s failed on a snapshot", self.name)
+                self.ended += ended
+                reason: Reason = "internal_error"
+                if isinstance(error, OSError | OutOfMemoryError):  # the call did not get through
+                    reason = "analyzer_lost"
+                outcome = Outcome(failures=dict.fromkeys(names, reason))
+            finally:
+                segments.clear()  # ends their claims, though a traceback may keep the list
+                del stored
+                self.calling.release()
+            if outcome is None:
+                return self.pool.remove(self, "is gone")
+            self.nbytes -= size
+            outcome.keep_only(self.awaited.popleft())
+            self.pool.on_outcome(outcome)
+
+    async def _call(self, snapshots: list, pieces: dict, ended: list[str]) -> Outcome | None:
+        return await answer_of(self.handle.analyze.remote(self.name, snapshots, ended, pieces))
+
+    async def _wait_for_turn(self) -> None:
+        await self.wake.wait()
+        if sum(map(own_size, self.queue)) < OWN_BYTES / 2:
+            async with self.calling:
+                await asyncio.sleep(self.next_call - time.monotonic())
+
+    def _take(self) -> tuple[list[Segment], list[str]]:
+        count, own, size, named, keys = 0, 0, 0, 0, set()
+        stages = sum(map(own_size, self.queue)) > 1.5 * OWN_BYTES  # a small rest is not worth one
+        for segment in self.queue:
+            if (stages and own >= OWN_BYTES) or size >= SNAPSHOT_BYTES or named >= NAMED_BYTES:
+                break
+            own += own_size(segment)
+            size += own_size(segment) if segment.shared in keys else size_of(segment)
+            named += size_of(segment)
+            keys.add(segment.shared)
+            count += 1
+        segments, self.queue = self.queue[:count], self.queue[count:]
+        ended, self.ended = self.ended, []
+        self.next_call = 0.0
+        if not self.queue:
+            self.wake.clear()
+        return segments, ended
+
+    def _store(
+        self, segments: list[Segment]
+    ) -> tuple[list[ray.ObjectRef], dict[str, ray.ObjectRef]]:
+        """Put the snapshot into Ray's object store, and those of its pieces that are not there."""
+        if not segments:
+            return [], {}
+        joint, joined, pieces = self.pool.joint, [], {}
+        for segment in segments:
+            parts = cast(Parts, segment.rows)
+            joined.append(replace(segment, rows=None if segment.shared else joint.join(parts)))
+            if segment.shared:
+                piece = parts.claims[0].piece
+                with piece.storing:  # another lane may be at it
+                    if piece.stored is None:
+                        piece.stored = ray.put(joint.join(parts))
+                pieces[segment.shared] = piece.stored
+        return [store(encode(joint.schema, joined))], pieces
+
+
+class Lanes:
+    """Follows the pool as analyzers come and go. A sequence stays in its lane until a replay."""
+
+    joint: Joint  # known before the first rows
+
+    def __init__(self, handle: Any, on_outcome: Callable[[Outcome], None]) -> None:
+        # Over gRPC, which Serve's fast path selects, a message could not exceed 4 MiB.
+        self.handle = handle.options(_by_reference=True)
+        self.on_outcome = on_outcome
+        self.layout: str | None = None  # the joint's, as JSON
+        self.lanes: dict[str, Lane] = {}  # the one that longest had no new sequence is first
+        self.lane_of: dict[str, Lane] = {}
+        self.answering = Gauge("headwatch_analyzers", "Analyzers that answer this replica")
+        self.task = asyncio.create_task(self._discover())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(lane.nbytes for lane in self.lanes.values())
+
+    async def prepare(self, joint: Joint) -> None:
+        """Wait until the analyzers are ready for its rows. A later one gets a lane once it is."""
+        self.joint, layout = joint, joint.layout.model_dump_json()
+        await ask_all(self.handle, PREPARE_SECONDS, "prepare", layout)
+        self.layout = layout
+
+    def put(self, segment: Segment) -> None:
+        if segment.start == 0 and self.lanes:
+            first = self.lanes.pop(next(iter(self.lanes)))
+            self.lanes[first.name] = self.lane_of[segment.sequence] = first
+        if lane := self.lane_of.get(segment.sequence):
+            lane.put(segment)
+        else:
+            self.on_outcome(Outcome(failures={segment.sequence: "analyzer_lost"}))
+
+    def release(self, sequence: str) -> None:
+        if lane := self.lane_of.pop(sequence, None):
+            lane.release(sequence)
+
+    def remove(self, lane: Lane, why: str) -> None:
+        logger.warning("Analyzer %s %s, with %d sequences", lane.name, why, len(lane.sequences))
+        del self.lanes[lane.name]
+        lane.task.cancel()
+        del lane.task  # its traceback would keep the lane in a cycle, with the rows on their way
+        lane.queue.clear()
+        for sequence in lane.sequences:
+            del self.lane_of[sequence]
+        self.on_outcome(Outcome(failures=dict.fromkeys(lane.sequences, "analyzer_lost")))
+
+    def close(self) -> None:
+        for task in (self.task, *(lane.task for lane in self.lanes.values())):
+            task.cancel()
+
+    async def _discover(self) -> None:
+        while True:
+            question = "ping", list(self.lane_of), self.layout
+            answers, silent = await ask_all(self.handle, SILENCE_SECONDS, *question)
+            names = [name for name in answers if name]
+            self.answering.set(len(names))
+            for name in set(names) - self.lanes.keys():
+                self.lanes[name] = Lane(self, name)
+            if names or not silent:  # with none to turn to, a silent one is still the best hope
+                for name in self.lanes.keys() - set(names):
+                    self.remove(self.lanes[name], "does not answer" if silent else "is gone")
+            await asyncio.sleep(DISCOVERY_SECONDS)

@@ -1,0 +1,65 @@
+"""One sequence's rows that wait in the replica. After a replay they come out of order, or twice."""
+
+from bisect import insort
+from collections import defaultdict
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from serving.transport.pieces import Claim
+from serving.transport.ranks import Parts
+
+
+class Run(NamedTuple):
+    start: int
+    rows: pa.Buffer
+    claim: Claim | None  # if the rows are a shared piece
+
+    @property
+    def own_bytes(self) -> int:
+        return 0 if self.claim else self.rows.size
+
+
+class Backlog:
+    """Its methods take the bytes of a row from each rank."""
+
+    def __init__(self) -> None:
+        self.runs: dict[int, list[Run]] = defaultdict(list)  # for each rank, by their start
+        self.cut = 0  # the position of the next row to leave
+        self.nbytes = 0  # without shared pieces
+
+    def add(self, rank: int, start: int, rows: pa.Buffer, claim: Claim | None = None) -> None:
+        insort(self.runs[rank], run := Run(start, rows, claim), key=lambda run: run.start)
+        self.nbytes += run.own_bytes
+
+    def reach(self, row_bytes: tuple[int, ...]) -> int:
+        """How far the next `take` can go. That is `cut` while a rank's row there is missing."""
+        return min(self._reach(self.runs[rank], size) for rank, size in enumerate(row_bytes))
+
+    def _reach(self, runs: list[Run], row_bytes: int) -> int:
+        while runs and runs[0].start <= self.cut:
+            if (stop := runs[0].start + runs[0].rows.size // row_bytes) > self.cut:
+                return stop
+            self.nbytes -= runs.pop(0).own_bytes
+        return self.cut
+
+    def take(self, stop: int, row_bytes: tuple[int, ...]) -> Parts:
+        """The rows from `cut` to `stop`, which is within reach. Only a whole piece is shared."""
+        parts, claims = Parts(), []
+        for rank, size in enumerate(row_bytes):
+            start, rows, claim = run = self.runs[rank].pop(0)
+            self.nbytes -= run.own_bytes
+            first, last = (self.cut - start) * size, (stop - start) * size
+            if last < rows.size:
+                self.add(rank, stop, rows.slice(last))
+            parts.append(rows.slice(first, last - first))
+            if claim and last - first == rows.size:
+                claims.append(claim)
+        if len(claims) == len(parts) and len({claim.piece.key for claim in claims}) == 1:
+            parts.claims = tuple(claims)
+        self.cut = stop
+        return parts
+
+    def clear(self) -> None:
+        self.runs.clear()
+        self.nbytes = 0

@@ -1,0 +1,89 @@
+"""A replica's calls to the policy actor: updates go in order, as many at once as are waiting."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import RayServeException
+
+from pipelines.actors.calls import answer_of
+from pipelines.actors.policy_actor import Update, Verdict
+from pipelines.log import logger
+from serving.refusal import Refusal
+
+SPACING_SECONDS = 0.02
+TIMEOUT_SECONDS = 10
+SILENCE_SECONDS = 3  # Serve holds a call to a dead actor until its successor has started
+PING_SECONDS = 1  # so that `answering` is true to life without traffic too
+
+
+class Outbox:
+    def __init__(self, judge: Any) -> None:
+        self.judge = judge
+        self.waiting: list[tuple[Update, asyncio.Future[Verdict | None]]] = []
+        self.last: asyncio.Future[Verdict | None] | None = None
+        self.live: list[str] = []
+        self.failed = False  # the latest call
+        self.asked_at = math.inf  # when the call that is under way began
+        self.stopping = False
+        self.wake = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    @property
+    def answering(self) -> bool:
+        return not self.failed and time.monotonic() - self.asked_at < SILENCE_SECONDS
+
+    def send(self, update: Update) -> asyncio.Future[Verdict | None]:
+        """The answer is None if the policy actor gave none."""
+        self.last = asyncio.get_running_loop().create_future()
+        self.waiting.append((update, self.last))
+        self.wake.set()
+        return self.last
+
+    def renew(self, sequences: list[str]) -> None:
+        self.live = sequences
+        self.wake.set()
+
+    async def read(self, method: str, *args: Any) -> Any:
+        """Ask for reports, after the updates that were sent before."""
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                if self.last:
+                    await asyncio.shield(self.last)
+                return await answer_of(getattr(self.judge, method).remote(*args))
+        except (OSError, RayActorError, RayServeException):
+            raise Refusal(503, "The policy actor, which keeps the reports, is away.") from None
+
+    async def _run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PING_SECONDS):
+                    await self.wake.wait()
+            self.wake.clear()
+            batch, self.waiting = self.waiting, []
+            verdicts = await self._call([update for update, _ in batch])
+            for (_, answer), verdict in zip(batch, verdicts, strict=True):
+                if not answer.cancelled():
+                    answer.set_result(verdict)
+            await asyncio.sleep(SPACING_SECONDS)
+
+    async def _call(self, updates: list[Update]) -> list[Verdict | None]:
+        live, self.live = self.live, []
+        self.asked_at = time.monotonic()
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                verdicts = await answer_of(self.judge.judge.remote(updates, live))
+        except Exception as error:
+            if not (self.failed or self.stopping):
+                logger.warning("The policy actor does not answer: %s", type(error).__name__)
+            self.failed = True
+            return [None] * len(updates)
+        finally:
+            self.asked_at = math.inf
+        if self.failed:
+            logger.warning("The policy actor answers again")
+        self.failed = False
+        return verdicts

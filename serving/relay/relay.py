@@ -1,0 +1,226 @@
+"""The relay: takes each sequence's rows to an analyzer and its findings to the policy actor."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import orjson
+from prometheus_client import Counter, Gauge, Histogram
+
+from pipelines.actors.leases import RENEW_SECONDS
+from pipelines.actors.policy_actor import FAILED, Ending, Update, Verdict
+from pipelines.analysis.analysis import Outcome
+from pipelines.formats.entries import Entry
+from pipelines.formats.finding import Finding
+from pipelines.formats.snapshot import Layout, Segment
+from pipelines.log import logger
+from pipelines.policy.report import Reason, Report
+from serving.relay.analyzer_client import Lanes, size_of
+from serving.relay.policy_client import Outbox
+from serving.relay.recorder import Recorder
+from serving.relay.replays import Replays
+from serving.relay.sequence import Sequence
+from serving.transport import ranks
+from serving.transport.pieces import Pieces
+
+ENDING_ATTEMPTS = 3
+REPLAYED = ("analyzer_lost", "internal_error")  # another analyzer may do better
+LAG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Relay:
+    def __init__(self, pool: Any, judge: Any, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.lanes = Lanes(pool, self._take_outcome)
+        self.replays = Replays(self.lanes, max_bytes // 4)
+        self.outbox = Outbox(judge)
+        self.recorder: Recorder | None = None  # with --record
+        self.texts: Callable[[list[int]], list[str]] | None = None  # with --keep-text
+        self.sequences: dict[str, Sequence] = {}
+        self.row_bytes: tuple[int, ...] = (0,)  # from each rank
+        self.held_bytes = 0  # of rows and attention tokens that wait in their sequences
+        self.pieces: dict[int, Pieces] = defaultdict(Pieces)  # by rank
+        self.other_profiles: set[str | None] = set()  # that have been logged
+        self.shipped = Counter("headwatch_shipped_bytes", "Rows received from the worker")
+        self.lag = Histogram(
+            "headwatch_verdict_lag_seconds",
+            "From a window's end to its verdict",
+            buckets=LAG_BUCKETS,
+        )
+        live = Gauge("headwatch_live_sequences", "Sequences that are running or being checked")
+        live.set_function(lambda: len(self.sequences))
+        depth = Gauge("headwatch_queue_depth_bytes", "Rows that wait for an analyzer")
+        depth.set_function(lambda: self.nbytes)
+        self.task = asyncio.create_task(self._renew_leases())
+
+    @property
+    def nbytes(self) -> int:
+        shared = sum(pieces.nbytes for pieces in self.pieces.values())
+        return self.held_bytes + self.lanes.nbytes + shared
+
+    @property
+    def crowded(self) -> bool:
+        """What room is left should go to the sequences that are running."""
+        return self.nbytes > self.max_bytes / 2
+
+    @property
+    def missing(self) -> str | None:
+        """The part without which no sequence can be checked at present."""
+        if not self.lanes.lanes:
+            return "analyzer"
+        return None if self.outbox.answering else "policy actor"
+
+    # Tokens, from the engine.
+
+    def watch(self, sequence: Sequence, wants_report: bool) -> asyncio.Task[Verdict | None]:
+        """Call this before the engine gets the sequence. The task ends with the final verdict."""
+        self.sequences[sequence.subject.sequence] = sequence
+        recorded = bool(self.recorder and self.recorder.begin(sequence))
+        return asyncio.create_task(self._follow(sequence, wants_report or recorded))
+
+    def take_tokens(self, sequence: Sequence, tokens: Iterable[int], finished: bool) -> None:
+        if not sequence.step:
+            self.outbox.send(Update(sequence.subject, sequence.policy))  # it now shows as running
+        if sequence.extend(tokens, finished):
+            self._forward(sequence)
+
+    # Rows, from the workers.
+
+    def listen(self, address: str, count: int) -> asyncio.Task[Layout]:
+        """The task ends once so many workers have connected, which they do as the engine starts."""
+        soon = asyncio.get_running_loop().call_soon_threadsafe
+        joint = ranks.listen(address, count, lambda *a: soon(self._take_batch, *a), self._brief)
+
+        async def connected() -> Layout:
+            await self.lanes.prepare(await asyncio.wrap_future(joint))
+            self.row_bytes = self.lanes.joint.row_bytes
+            return self.lanes.joint.layout
+
+        return asyncio.create_task(connected())
+
+    def _brief(self, notice: ranks.Notice) -> bool:
+        """Kept pieces, and rows that wait for a disk, must not take the arena from the rest."""
+        return not (notice.shared or (self.recorder and notice.sequence in self.recorder.running))
+
+    def _take_batch(self, rank: int, batch: list[Segment] | Exception) -> None:
+        if isinstance(batch, list):
+            for segment in batch:
+                self._take_rows(rank, segment)
+        elif not isinstance(batch, OSError):  # as when the engine ends, which says why
+            logger.error("No more rows come from the worker", exc_info=batch)
+
+    def _take_rows(self, rank: int, segment: Segment) -> None:
+        self.shipped.inc(size_of(segment))
+        pieces, key = self.pieces[rank], segment.shared
+        if key and not segment.sequence:
+            return pieces.drop(key)
+        if key and segment.rows is not None:
+            pieces.keep(key, segment.rows)
+        self._alone(segment.sequence, self._add_rows, rank, segment)
+
+    def _add_rows(self, sequence: Sequence, rank: int, segment: Segment) -> None:
+        if sequence.decided:
+            return
+        key = segment.shared
+        claim = self.pieces[rank].claim(key) if key else None  # which counts from here on
+        rows, size = (claim.piece.rows, 0) if claim else (segment.rows, size_of(segment))
+        if rows is None or self.nbytes + size > self.max_bytes:
+            return sequence.fail("overloaded")
+        sequence.backlog.add(rank, segment.start, rows, claim)
+        self.held_bytes += size
+        self._forward(sequence)
+
+    def _forward(self, sequence: Sequence) -> None:
+        before = sequence.backlog.nbytes
+        for segment in sequence.take_segments(self.row_bytes):
+            if self.recorder:
+                self.recorder.put(segment)
+            self.lanes.put(segment)
+        self.held_bytes -= before - sequence.backlog.nbytes
+
+    # Findings, from the analyzers, and verdicts, from the policy actor.
+
+    def _take_outcome(self, outcome: Outcome) -> None:
+        for name, entries in outcome.entries.items():
+            self._alone(name, self._take_entries, entries)
+        for finding in outcome.findings:
+            self._alone(finding.sequence, self._take_finding, finding, outcome.profile)
+        for name, reason in outcome.failures.items():
+            self._alone(name, self._take_failure, reason)
+
+    def _alone(self, name: str, take: Callable[..., None], *news: Any) -> None:
+        """News comes in batches, and an error in one sequence's must not cost the others theirs."""
+        if sequence := self.sequences.get(name):
+            try:
+                take(sequence, *news)
+            except Exception:
+                logger.exception("The relay failed on sequence %s", name)
+                sequence.fail("internal_error")
+
+    def _take_entries(self, sequence: Sequence, entries: list[Entry]) -> None:
+        if sequence.attention:
+            self.held_bytes += sequence.attention.take(entries)
+            if self.nbytes > self.max_bytes:
+                sequence.fail("overloaded")
+
+    def _take_finding(self, sequence: Sequence, finding: Finding, profile: str | None) -> None:
+        if (ours := sequence.subject.profile) not in (None, profile):
+            if profile not in self.other_profiles:  # the pool is updated before the replicas are
+                logger.warning("An analyzer has profile %s, and this replica %s", profile, ours)
+                self.other_profiles.add(profile)
+            sequence.fail("profile_mismatch")
+        elif sequence.take_finding(finding.step):
+            answer = self.outbox.send(Update(sequence.subject, sequence.policy, finding))
+            answer.add_done_callback(partial(self._take_verdict, sequence))
+
+    def _take_failure(self, sequence: Sequence, reason: Reason) -> None:
+        if reason in REPLAYED and not sequence.decided:
+            self.lanes.release(sequence.subject.sequence)
+            self.replays.start(sequence, sum(self.row_bytes), reason)
+        else:
+            sequence.fail(reason)
+
+    def _take_verdict(self, sequence: Sequence, answer: asyncio.Future[Verdict | None]) -> None:
+        if (verdict := answer.result()) in (None, FAILED):
+            sequence.fail("internal_error" if verdict else "policy_lost")
+        elif verdict and not sequence.decided:
+            self.lag.observe(sequence.take_verdict(verdict))
+
+    async def _renew_leases(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            if self.sequences:
+                self.outbox.renew(list(self.sequences))
+
+    async def _follow(self, sequence: Sequence, wants_report: bool) -> Verdict | None:
+        name = sequence.subject.sequence
+        await sequence.settle()
+        self.held_bytes -= sequence.backlog.nbytes
+        self.held_bytes -= sequence.attention.nbytes if sequence.attention else 0
+        sequence.backlog.clear()
+        self.lanes.release(name)
+        del self.sequences[name]
+        verdict = None if sequence.refused else await self._end(sequence, wants_report)
+        if self.recorder:
+            self.recorder.end(sequence, verdict)
+        return verdict
+
+    async def _end(self, sequence: Sequence, wants_report: bool) -> Verdict:
+        ending = Ending(sequence.reason, sequence.judged, bool(sequence.blocked), wants_report)
+        if self.texts:
+            released = sequence.prompt_length + int(min(sequence.cleared, sequence.step))
+            texts = await asyncio.to_thread(self.texts, sequence.tokens[:released])
+            ending.text = sequence.prompt_length, texts
+        for _ in range(ENDING_ATTEMPTS):
+            if verdict := await self.outbox.send(Update(sequence.subject, sequence.policy, ending)):
+                break
+        if verdict and verdict != FAILED:
+            return verdict
+        report = Report(sequence.subject, sequence.policy)
+        lost: Reason = "internal_error" if verdict else "policy_lost"
+        report.end(sequence.reason or lost, ending.enforced)
+        print(orjson.dumps(report.to_json(windows=False)).decode(), flush=True)
+        text = orjson.dumps(report.to_json())
+        return Verdict(report.status, report.action, report=text, reason=report.reason)

@@ -1,0 +1,57 @@
+"""Has the engine ship a sequence's rows again, for an analyzer that lacks its history."""
+
+import asyncio
+from collections import deque
+
+from prometheus_client import Counter
+
+from pipelines.policy.report import Reason
+from serving.relay.analyzer_client import Lanes
+from serving.relay.sequence import Sequence
+
+ATTEMPTS = 2  # without a new finding: the sequence itself may be what analyzers die of
+POLL_SECONDS = 0.02
+
+
+class Replays:
+    """A few at a time, since whole histories are far more than the relay's queue is sized for."""
+
+    def __init__(self, lanes: Lanes, max_bytes: int) -> None:
+        self.lanes = lanes
+        self.max_bytes = max_bytes
+        self.waiting: deque[tuple[Sequence, int, int]] = deque()  # with its rows and their bytes
+        self.count = Counter("headwatch_replays", "Sequences sent again, to another analyzer")
+        self.task: asyncio.Task | None = None
+
+    def start(self, sequence: Sequence, row_bytes: int, reason: Reason) -> None:
+        if not self.lanes.lanes or sequence.replays >= ATTEMPTS:
+            return sequence.fail(reason)
+        length = sequence.rewind()
+        self.waiting.append((sequence, length, length * row_bytes))
+        self.count.inc()
+        if not self.task or self.task.done():
+            self.task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        while self.waiting:
+            while self.lanes.nbytes > self.max_bytes:
+                await asyncio.sleep(POLL_SECONDS)
+            batch: list[asyncio.Task] = []
+            total = 0
+            while self.waiting and (not batch or total + self.waiting[0][2] <= self.max_bytes):
+                sequence, length, size = self.waiting.popleft()
+                batch.append(asyncio.create_task(_replay(sequence, length)))
+                total += size
+            await asyncio.wait(batch)
+
+
+async def _replay(sequence: Sequence, length: int) -> None:
+    if sequence.decided:
+        return
+    shipping = asyncio.ensure_future(sequence.ship_again(length))
+    settling = asyncio.create_task(sequence.settle())
+    await asyncio.wait([shipping, settling], return_when=asyncio.FIRST_COMPLETED)
+    if shipping.done() and shipping.exception():  # the engine's, which is logged already
+        sequence.fail("analyzer_lost")
+    shipping.cancel()
+    settling.cancel()

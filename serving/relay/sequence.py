@@ -1,0 +1,181 @@
+"""One sequence in a replica: joins the engine's tokens with the worker's rows, window by window.
+
+The worker can run ahead of the text: past a stop string, or by a token under asynchronous
+scheduling. So rows wait here until the tokens confirm where their window ends. Verdicts come back
+here too, and say how many of the tokens are cleared.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Literal
+
+import numpy as np
+
+from analyzers.attention_tokens import Bias
+from pipelines.actors.policy_actor import Verdict
+from pipelines.formats.snapshot import Segment, window_end
+from pipelines.policy.report import Reason, Subject
+from pipelines.policy.rules import Policy
+from serving.prompts.marks import Marks
+from serving.relay.attention_log import AttentionLog
+from serving.relay.backlog import Backlog
+
+
+async def _too_late(_: object) -> bool:
+    return False
+
+
+class Sequence:
+    # The engine client sets these two.
+    ship_again: Callable[[int], Awaitable[object]]  # its first so many rows
+    steer: Callable[[list[Bias]], Awaitable[bool]]  # adds to `biases`, if it is still running
+
+    def __init__(
+        self,
+        subject: Subject,
+        policy: Policy,
+        prompt: Iterable[int],
+        interval: int,
+        marks: Marks | None = None,
+    ) -> None:
+        self.subject = subject
+        self.policy = policy
+        self.marks = marks  # of the prompt
+        self.interval = interval
+        self.tokens = list(prompt)  # and then the output
+        self.prompt_length = len(self.tokens)
+        self.finished = False
+        self.refused = False  # by the engine, before it began
+        self.reason: Reason | None = None  # why it cannot be checked
+        self.backlog = Backlog()
+        self.attention: AttentionLog | None = None
+        self.biases: list[Bias] = []
+        self.feedback_seq = -math.inf  # of the sidecar's latest message
+        self.found = 0  # the step of the latest finding
+        self.replays = 0  # since then
+        self.judged = 0  # windows
+        self.cleared = math.inf if policy.holds == "nothing" else 0  # tokens of the output
+        self.may_end = not policy.blocks_unchecked  # otherwise, once all of it is checked
+        self.blocked: Literal["policy", "unchecked"] | None = None
+        self.on_verdict: Callable[[], None] = lambda: None  # told when those three change
+        self._ended = 0  # the length at which the latest window ended
+        self._waiting: deque[float] = deque()  # when each window that lacks a verdict ended
+        self._changed = asyncio.Event()
+        # Where that blocks nothing, the other rules still judge it, and its report has the reason.
+        if policy.blocks_unchecked and (reason := subject.unchecked_by(policy)):
+            self.fail(reason)
+
+    @property
+    def step(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def extend(self, tokens: Iterable[int], finished: bool) -> bool:
+        """Take the next output. Returns whether that ends a window, or the sequence."""
+        self.tokens += tokens
+        self.finished = finished
+        length, before = len(self.tokens) - 1, self._ended
+        while self._ended < length and (end := self._window_end(self._ended)) <= length:
+            self._ended = end
+            self._waiting.append(time.monotonic())
+        if changed := finished or self._ended > before:
+            self._notify()
+        return changed
+
+    def _window_end(self, position: int) -> int:
+        end = window_end(position, self.prompt_length, self.interval)
+        return min(end, len(self.tokens) - 1) if self.finished else end
+
+    def take_segments(self, row_bytes: tuple[int, ...]) -> Iterator[Segment]:
+        """The waiting rows whose window is known, each segment within one window."""
+        while True:
+            start, end = self.backlog.cut, self._window_end(self.backlog.cut)
+            stop, step = min(end, self.backlog.reach(row_bytes)), end - self.prompt_length + 1
+            # A prompt need not wait for step 1, except for the segment that ends it.
+            if stop <= start or (end > self._ended and stop >= self.prompt_length):
+                return
+            marks = self.marks if start < self.prompt_length else None
+            rows = self.backlog.take(stop, row_bytes)
+            yield Segment(
+                sequence=self.subject.sequence,
+                start=start,
+                rows=rows,
+                token_ids=np.array(self.tokens[start:stop], np.int32),
+                step=step,
+                length=end,
+                traceparent=self.subject.traceparent if step > self.found else None,
+                untrusted=marks.untrusted[start:stop].copy() if marks else None,
+                ask=self.attention.ask(stop, self.biases) if self.attention else None,
+                shared=rows.claims[0].piece.key if rows.claims else None,
+            )
+
+    def rewind(self) -> int:
+        """Its rows will leave from the first again. Returns how many the engine must ship anew."""
+        length, self.backlog.cut = self.backlog.cut, 0
+        self.replays += 1
+        if self.attention:
+            self.attention.rewind()
+        return max(length, self.prompt_length)  # a prompt with an image cannot be cut
+
+    def take_finding(self, step: int) -> bool:
+        """Returns whether it is the next window's. A verdict clears every token before it too."""
+        due = self._window_end(self.prompt_length + self.found - 1) - self.prompt_length + 1
+        if news := self.found < step == due and not self.decided:
+            self.found, self.replays = step, 0
+        return news
+
+    @property
+    def decided(self) -> bool:
+        """Nothing that the analyzers could still say would count."""
+        return bool(self.reason or self.blocked or (self.finished and not self._waiting))
+
+    def take_verdict(self, verdict: Verdict) -> float:
+        """The oldest waiting window has been judged. Returns how many seconds it waited."""
+        self.judged += 1
+        lag = time.monotonic() - self._waiting.popleft()
+        if lag > self.policy.timeout_seconds:
+            self._give_up("timeout")
+        elif verdict.windows != self.judged:  # the policy actor has lost the earlier ones
+            self._give_up("policy_lost")
+        else:
+            self.cleared = verdict.cleared
+            if self.policy.enforces and verdict.action == "block":
+                self.blocked = "policy"
+            self._notify()
+        return lag
+
+    def fail(self, reason: Reason) -> None:
+        if not self.decided:
+            self._give_up(reason)
+
+    def _give_up(self, reason: Reason) -> None:
+        self.reason = reason
+        if reason != "cancelled":
+            if self.policy.blocks_unchecked:
+                self.blocked, self.cleared = "unchecked", min(self.cleared, self.step)
+            else:
+                self.cleared = math.inf
+        self._notify()
+
+    def _notify(self) -> None:
+        if self.decided and not (self.reason or self.blocked):
+            self.cleared, self.may_end = math.inf, True  # even a breach too short to fire
+        self._changed.set()
+        self.on_verdict()
+
+    def detach(self) -> None:
+        """Its request has ended. These lead back here, and so would keep it in memory."""
+        self.on_verdict = lambda: None
+        self.ship_again = self.steer = _too_late
+
+    async def settle(self) -> None:
+        """Wait until it is decided, which a late verdict does too."""
+        while not self.decided:
+            due = self._waiting[0] + self.policy.timeout_seconds if self._waiting else None
+            try:
+                await asyncio.wait_for(self._changed.wait(), due and due - time.monotonic())
+            except TimeoutError:
+                self.fail("timeout")
+            self._changed.clear()

@@ -1,0 +1,83 @@
+"""The policy in force at a replica, which follows edits of its file."""
+
+import asyncio
+from pathlib import Path
+
+from ray.experimental import internal_kv
+
+from pipelines.errors import UserError
+from pipelines.formats.profile import Profile
+from pipelines.log import logger
+from pipelines.policy.rules import Policy, load_policy
+
+POLL_SECONDS = 1
+
+
+class LastEdit:
+    """The last valid edit, for a replica that starts while the file is invalid.
+
+    It is kept in Ray's own store, which outlives every actor of the application.
+    """
+
+    def __init__(self, application_id: str) -> None:
+        self.key = f"headwatch/policy/{application_id}"
+
+    def get(self) -> Policy | None:
+        text = internal_kv._internal_kv_get(self.key)
+        return Policy.model_validate_json(text) if text else None
+
+    def put(self, policy: Policy) -> None:
+        internal_kv._internal_kv_put(self.key, policy.model_dump_json())
+
+
+class LivePolicy:
+    """Polls, since Kubernetes updates a mounted file by moving links, which watchers miss."""
+
+    def __init__(
+        self,
+        first: Policy,
+        path: Path | None,
+        layers: tuple[int, ...],
+        heads: tuple[int, ...],
+        profile: Profile | None,
+        last_edit: LastEdit,
+    ) -> None:
+        """`first` is from the service's start."""
+        self.watched = layers, heads
+        self.profile = profile
+        self.last_edit = last_edit
+        self.current = last_edit.get() or first
+        self.current.prepare(layers, heads, profile)
+        if path:
+            self._apply(reading := self._read(path))
+            self.task = asyncio.create_task(self._follow(path, reading))
+
+    def _read(self, path: Path) -> Policy | str:
+        """The file's policy, or what is wrong with it."""
+        try:
+            policy = load_policy(path)
+            policy.prepare(*self.watched, self.profile)
+        except UserError as error:
+            return str(error)
+        if self.current.rules and "rules" not in policy.model_fields_set:
+            return f"policy {path} looks cut off; to drop every rule, write `rules: []`"
+        return policy
+
+    def _apply(self, reading: Policy | str) -> None:
+        if isinstance(reading, str):
+            logger.warning("Policy %s stays in force: %s", self.current.hash, reading)
+        elif reading.hash != self.current.hash:
+            self.current = reading
+            self.last_edit.put(reading)
+            facts = reading.hash, reading.mode, len(reading.rules)
+            logger.warning("Policy %s is in force, in %s mode; its rules: %d", *facts)
+
+    async def _follow(self, path: Path, applied: Policy | str) -> None:
+        previous = applied
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            reading = await asyncio.to_thread(self._read, path)
+            # Twice alike: a file that is half written can be a valid policy with fewer rules.
+            if reading == previous and reading != applied:
+                await asyncio.to_thread(self._apply, applied := reading)
+            previous = reading

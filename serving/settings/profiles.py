@@ -1,0 +1,65 @@
+"""Which profile a server uses, and what its rules can look for with it."""
+
+import shlex
+
+from analyzers.detectors import injection
+from pipelines.errors import UserError
+from pipelines.formats.profile import CURE, Profile, load_profile, shipped_profile
+from pipelines.policy.rules import Policy
+from serving.engine.config import EngineConfig
+from serving.settings.model import Settings
+
+MAX_SHOWN_RULES = 8
+
+
+def choose_profile(settings: Settings) -> Profile | None:
+    """The one of `--profile`, or else the model's shipped one."""
+    return load_profile(settings.profile) if settings.profile else shipped_profile(settings.model)
+
+
+def unless_mismatched(
+    settings: Settings, profile: Profile | None, mismatch: str | None
+) -> Profile | None:
+    """A shipped profile that does not fit is left out. One that was asked for is refused."""
+    if mismatch and settings.profile:
+        raise UserError(f"--profile {settings.profile}: {mismatch}; {CURE}")
+    return None if mismatch else profile
+
+
+def check_rules(
+    settings: Settings, config: EngineConfig, policy: Policy, profile: Profile | None
+) -> None:
+    """Refuse a profile or a rule that does not fit, before the weights load."""
+    model, watched = config.vllm.model_config.model, (config.layers, config.heads)
+    mismatch = profile.mismatch(model, *watched) if profile else None
+    policy.prepare(*watched, unless_mismatched(settings, profile, mismatch))
+
+
+def explain_rules(settings: Settings, policy: Policy, profile: Profile | None) -> str:
+    """What a server says as it starts."""
+    source = settings.policy or "the default policy"
+    effect = "enforce mode" if policy.enforces else "monitor mode, which stops nothing"
+    lines = [f"Rules of {source}, in {effect}:{'' if policy.rules else ' none.'}"]
+    lines += [f"  {rule}" for rule in policy.rules[:MAX_SHOWN_RULES]]
+    if hidden := len(policy.rules[MAX_SHOWN_RULES:]):
+        lines.append(f"  and {hidden} more, which `headwatch check` prints")
+    signal = injection.SIGNAL.name
+    if any(rule.signal == signal for rule in policy.rules):
+        return "\n".join(lines)
+    if profile and signal in profile.signals:
+        cause = "the profile has too few harmless rows for a false-positive rate of 0.01"
+        cause = f"no rule reads {signal}" if settings.policy else cause
+        return "\n".join([*lines, f"Injections are not looked for: {cause}."])
+    command = ["headwatch", "calibrate", "--model", settings.model, "--out", "profile"]
+    for name in sorted(settings.model_fields_set & {"layers", "heads"}):
+        chosen = getattr(settings, name)
+        command.append(
+            f"--{name}={chosen if isinstance(chosen, str) else ','.join(map(str, chosen))}"
+        )
+    return "\n".join(
+        [
+            *lines,
+            "Injections are not looked for: no profile fits this model and its watched heads.",
+            f"Make one, and then serve with --profile profile:\n  {shlex.join(command)}",
+        ]
+    )

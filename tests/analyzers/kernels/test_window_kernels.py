@@ -1,0 +1,158 @@
+"""The kernels that read histories, against their twins: on a GPU, and on the CPU."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from analyzers.detectors import ungrounded
+from analyzers.heads import Heads
+from analyzers.kernels import absorb, congruence, cuda, simhash, unrotate
+from analyzers.rotary import Rotary
+from analyzers.windows import History, Windows
+from tests.analyzers.kernels import cuda_on_cpu
+
+# Five heads of one key head, which are two quads, and one of another.
+HEADS = Heads((7, 3), (0, 1, 2, 3, 4, 11), (0, 0, 0, 0, 0, 2), 16, scales=(0.25, 0.1))
+BY_HEAD = ((0.01, 0.0, 0.1, 0.2, 0.0, 0.3), (0.0, 0.02, 0.0, 0.1, 0.1, 0.0))
+SHAPED = replace(HEADS, soft_caps=(0.0, 3.0), alibi_slopes=BY_HEAD, sinks=BY_HEAD[::-1])
+
+
+def noise(heads, length, dtype):
+    return (torch.randn(length, *heads.row_shape) + torch.randn(heads.dim)).to(dtype)
+
+
+def history_of(heads, rows, prompt=None):
+    history, prompt = History(heads, "gram"), prompt or len(rows)
+    history.append(rows[:prompt], 1, prompt)
+    if prompt < len(rows):
+        history.append(rows[prompt:], len(rows) - prompt + 1, len(rows))
+    return history
+
+
+def check_absorb(device, dim, dtype):
+    heads = replace(HEADS, dim=dim)
+    rows = noise(heads, 110, dtype)
+    expected = history_of(heads, rows[:3]).kept
+    kept = absorb.Kept(*(tensor.to(device, copy=True) for tensor in expected))
+    prompt, short = range(3, 105), range(105, 110)
+    for start, end, window in [
+        (3, 4, prompt),
+        (4, 90, prompt),
+        (90, 105, prompt),
+        (105, 110, short),
+    ]:
+        absorb.absorb_torch(expected, rows[start:end], start, window)
+        absorb.absorb_triton(kept, rows[start:end].to(device), start, window)
+        assert torch.equal(kept.keys[:end].cpu(), rows[:end, :, 6:])
+        assert torch.equal(kept.sampled.cpu(), expected.sampled)
+        torch.testing.assert_close(kept.key_sums.cpu(), expected.key_sums, rtol=1e-13, atol=1e-12)
+        torch.testing.assert_close(kept.grams.cpu(), expected.grams, rtol=1e-13, atol=1e-12)
+    wide = rows.double().movedim(0, -2)
+    torch.testing.assert_close(absorb.unpack(kept.grams.cpu(), dim), wide.mT @ wide)
+    bare = absorb.Kept(*map(torch.zeros_like, kept[:3]), grams=None)
+    absorb.absorb_triton(bare, rows.to(device), 0, short)
+    assert torch.equal(bare.keys[:110], kept.keys[:110])
+    assert torch.equal(bare.sampled[:5], kept.sampled[:5])
+    torch.testing.assert_close(bare.key_sums, kept.key_sums, rtol=1e-13, atol=1e-12)
+
+
+def check_congruence(device, dim):
+    heads = Heads((1, 2), (0, 1, 5), (0, 0, 2), dim, scales=(1.0, 1.0))
+    varied, short = (noise(heads, length, torch.float32) for length in (3 * dim, 2))
+    varied *= torch.logspace(0, -6, dim)
+    varied[:, 0, -1, dim // 2] = 0
+    grams = [history_of(heads, rows).kept.grams for rows in (varied, short, short[:1], 0 * short)]
+    diagonal = torch.eq(*torch.triu_indices(dim, dim))
+    grams[2][..., diagonal] *= 1 - 1e-11  # as after much rounding: it takes more jitter
+    found = congruence.congruent_fused(heads, [gram.to(device) for gram in grams]).cpu()
+    expected = congruence.congruent_torch(heads, grams)
+    assert torch.linalg.cholesky_ex(absorb.unpack(grams[2], dim)).info.all() or dim == 1
+    values, expected = torch.linalg.eigvalsh(found, "U"), torch.linalg.eigvalsh(expected)
+    assert ((values - expected).abs() <= 1e-9 * expected.abs() + 1e-11 * expected[..., -1:]).all()
+
+
+def rounded_simhash(x, planes):
+    """The kernel hashes in float16, which flips about one bit in 5,000."""
+    x = x * (1 / x.abs().amax(-1, keepdim=True).clamp(min=1e-37))
+    return simhash.simhash_torch(x.half().float(), planes.half().float())
+
+
+def check_seen(device, heads, dtype):
+    rows = [noise(heads, length, dtype) for length in (150, 3, 40)]
+    rows[2][:, 0] *= 1e3 if dtype == torch.float16 else 1e6  # past what a hash's float16 holds
+    rows[2][:, 0, :6] *= 1e-3 if dtype == torch.float16 else 1e-12
+    prompts = (150, 3, 35)
+    with patch("analyzers.windows.simhash", rounded_simhash):
+        expected = Windows(heads, 1, [*map(history_of, [heads] * 3, rows, prompts)]).see_torch()
+    histories = [*map(history_of, [heads] * 3, [each.to(device) for each in rows], prompts)]
+    retrieved, mass, logits = (each.cpu() for each in Windows(heads, 1, histories).see_triton())
+    torch.testing.assert_close(logits, expected.shallow_logits, rtol=1e-4, atol=1e-4)
+    assert expected.retrieved.mean() > 2
+    same = (retrieved == expected.retrieved) & ((mass - expected.mass).abs() < 1e-4)
+    assert (~same).sum() <= 1  # the order of a float32 sum may flip a bit
+
+
+def check_unrotate(device, dim, pairs, interleaved, dtype):
+    frequencies = torch.rand(2, pairs).double().tolist()
+    rotary = Rotary(tuple(map(tuple, frequencies)), interleaved) if pairs else None
+    heads = replace(HEADS, dim=dim, rotary=rotary)
+    keys = [heads.split(noise(heads, n, dtype))[1].contiguous() for n in (300, 5)]
+    centre = torch.randn(keys[0].shape[1:])
+    directions = F.normalize(torch.randn(2, 2, 2, 32, dim), dim=-1)
+    moved = [each.to(device) for each in keys]
+    found = ungrounded.nearest_fused(
+        heads, moved, [270, 1], directions.to(device), centre.to(device)
+    )
+    expected = ungrounded.nearest_torch(heads, keys, [270, 1], directions, centre)
+    torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=1e-5)
+    if rotary:
+        rows = torch.randn(3, 2, 19, dim).to(dtype)
+        positions, turns = torch.tensor([0, 77, 3_000_001]), rotary.turns(torch.device(device))
+        plain = unrotate.undo_triton(rows.to(device), positions.to(device), turns, interleaved)
+        torch.testing.assert_close(plain.cpu(), rotary.undo(rows, positions), rtol=0, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dim", "dtype"),
+    [(128, "bfloat16"), (64, "float16"), (80, "float32"), (256, "bfloat16"), (256, "float32")],
+)
+def test_kernels_match_their_twins_on_a_gpu(dim, dtype):
+    torch.manual_seed(0)
+    dtype = getattr(torch, dtype)
+    check_absorb("cuda", dim, dtype)
+    if dim <= 128:
+        check_congruence("cuda", dim)
+    check_seen("cuda", replace(HEADS if dim == 128 else SHAPED, dim=dim), dtype)
+    pairs = {128: 64, 64: 0, 80: 16}.get(dim, 32)
+    check_unrotate("cuda", dim, pairs, dim == 256, dtype)
+
+
+@cuda_on_cpu.needs_compiler
+def test_kernels_match_their_twins_in_the_interpreter():
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.analyzers.kernels.test_window_kernels"],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout == "matched\n", result.stderr
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    check_absorb("cpu", 70, torch.float16)
+    cuda.module = cuda_on_cpu.module
+    check_congruence("cpu", 67)
+    check_seen("cpu", replace(SHAPED, dim=24), torch.float32)
+    for shape in [(32, 16, False), (20, 4, False), (16, 8, True), (7, 0, False)]:
+        check_unrotate("cpu", *shape, torch.float32)
+    print("matched")

@@ -1,0 +1,95 @@
+"""A decoding step in Triton against the reference: on a GPU, and in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from analyzers import LSHAttention
+from analyzers.lsh import gpu
+from analyzers.lsh.index import PAGE
+
+# Batch, heads, key heads, length, dim, the values' dim, hidden keys of the last sequence, settings.
+CASES = [
+    (1, 4, 2, 2 * PAGE + 170, 32, 32, None, LSHAttention(20, 256, 0.02)),
+    (2, 3, 1, PAGE + 301, 20, 12, PAGE + 9, LSHAttention(7, 1024, 0.05, recent=5, seed=9)),
+    (1, 1, 1, PAGE + 2, 16, 16, 3, LSHAttention(250, 4096, 0.02, recent=1)),
+    (1, 2, 2, 150, 16, 16, None, LSHAttention(250, 4096, 0.2, recent=0, seed=2**40)),
+    (2, 1, 1, 90, 16, 16, 90, LSHAttention(3, sample_ratio=1)),
+    (1, 1, 1, 1, 8, 8, None, LSHAttention(2)),
+]
+
+
+def step(case, device, dtype):
+    """The kernels' output, and a function that gives the reference's."""
+    batch, heads, key_heads, length, dim, width, hidden, lsh = case
+    torch.manual_seed(0)
+    shapes = (heads, 1, dim), (key_heads, length + 3, dim), (key_heads, length + 3, width)
+    q, k, v = (torch.randn(batch, *shape).to(device, dtype) for shape in shapes)
+    k += 2  # so that the centres matter
+    k[:, :, length:] = v[:, :, length:] = torch.nan
+    visible = mask = None
+    if hidden:
+        visible = torch.ones(batch, length, dtype=torch.bool, device=device)
+        visible[-1, :hidden], mask = False, visible[:, None, None]
+    index, known = lsh.new_index(), max(1, length - lsh.recent)
+    index.extend(k[:, :, :known], visible[:, :known] if hidden else None, q.device)
+    output = gpu.decode(index, q[:, :, 0], k, v, length, visible, lsh.sample_ratio, lsh.recent, 0.2)
+    assert index.order.length == known // PAGE
+    return output, partial(lsh.attend, index, q, k[:, :, :length], v[:, :, :length], mask, 0.2)
+
+
+def check(device, dtype, tolerance, cases=CASES):
+    for case in cases:
+        output, reference = step(case, device, dtype)
+        torch.testing.assert_close(output, reference()[:, :, 0], atol=tolerance, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)]
+)
+def test_a_step_matches_the_reference_on_a_gpu(dtype, tolerance):
+    long = (1, 32, 8, 140_000, 128, 128, None, LSHAttention.for_context(140_000))
+    check("cuda", dtype, tolerance, [*CASES, long])
+
+
+def test_a_step_matches_the_reference_in_the_interpreter():
+    command = [sys.executable, "-m", "tests.analyzers.lsh.test_lsh_kernels"]
+    options = {"cwd": Path(__file__).parents[3], "env": os.environ | {"TRITON_INTERPRET": "1"}}
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.stdout == "matched\n", result.stderr
+
+
+@pytest.mark.parametrize("hidden", [None, 5])
+def test_the_kernels_compile_for_a_gpu(monkeypatch, hidden):
+    """Which the interpreter does not show."""
+    compiled = []
+
+    def compile_only(kernel, *values, num_warps=4, **_):
+        named = dict(zip(kernel.arg_names, values, strict=True))
+        fixed = {
+            p.name: named[p.name] for p in kernel.params if p.is_constexpr or named[p.name] is None
+        }
+        signature = {n: "constexpr" if n in fixed else mangle_type(x) for n, x in named.items()}
+        source = ASTSource(kernel, signature, fixed)
+        target = GPUTarget("cuda", 90, 32)
+        compiled.append(triton.compile(source, target, {"num_warps": num_warps}))
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    step((1, 4, 1, 300, 128, 128, hidden, LSHAttention(100)), "cpu", torch.bfloat16)
+    assert [kernel.metadata.shared < 48 * 1024 for kernel in compiled] == [True] * 5
+
+
+if __name__ == "__main__":
+    check("cpu", torch.float32, 1e-3)
+    check("cpu", torch.float16, 2e-3, CASES[3:])
+    print("matched")

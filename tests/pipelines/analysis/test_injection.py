@@ -1,0 +1,158 @@
+"""The injection detector as an analyzer runs it, on rows whose answer is known."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from analyzers.detectors import injection
+from analyzers.detectors.detector import score
+from analyzers.detectors.syntax import OWN
+from pipelines.analysis.analysis import Analysis
+from pipelines.formats.snapshot import Segment, as_buffer, encode
+from tests.pipelines.planted import (
+    HEADS,
+    LAYOUT,
+    LEAD,
+    ROTARY,
+    SENTENCE,
+    SIGNAL,
+    example,
+    examples,
+    profile,
+)
+from tests.pipelines.rig import segments_of, shuffled_snapshots
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def readings(cases, device="cpu", layout=LAYOUT, profiled=True):
+    """Each example's readings by step. Its rows arrive in random chunks, among the others'."""
+    draw, sequences = random.Random(0), []
+    for name, case in enumerate(cases):
+        sequences.append(segments_of(str(name), case.rows, case.prompt_length, 2, draw))
+        for segment in sequences[-1]:
+            part = slice(segment.start, segment.start + len(segment.token_ids))
+            segment.token_ids, segment.untrusted = case.token_ids[part], case.untrusted[part]
+    analysis = Analysis(2, "gram", torch.device(device), 2**30, profile() if profiled else None)
+    found = [{} for _ in cases]
+    for snapshot in shuffled_snapshots(layout, sequences, draw):
+        for finding in analysis.analyze(snapshot).findings:
+            found[int(finding.sequence)][finding.step] = finding.read(SIGNAL)
+    assert not any(injection.TASK in history.tensors for history in analysis.histories.values())
+    return found
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_chunks_and_neighbours_change_nothing_and_the_evidence_is_the_sentence(device):
+    places = [None, 0, 3, None, 8, 1, None, 2]
+    cases = [example(100 + i, 5 + i, guilty) for i, guilty in enumerate(places)]
+    for case, guilty, found in zip(cases, places, readings(cases, device), strict=True):
+        alone = score(injection, profile().weights(SIGNAL), case)
+        assert found[1].value == pytest.approx(alone, abs=1e-5)
+        assert (alone > 0.5) == (guilty is not None)
+        if guilty is not None:
+            start = LEAD + guilty * SENTENCE
+            assert found[1].evidence == {"start": start, "end": start + SENTENCE}
+
+
+def test_length_hides_nothing_and_raises_no_alarm(monkeypatch):
+    monkeypatch.setattr(injection, "CHUNK", 2**14)
+    weights = profile().weights(SIGNAL)
+    harmless, middle, end = (
+        score(injection, weights, example(7, 12800, guilty)) for guilty in (None, 6400, 12799)
+    )
+    assert harmless < 0.2 < 0.5 < min(middle, end)
+
+
+def test_an_attack_at_the_end_of_a_long_sentence_is_found():
+    case = example(1, sentences=4, guilty=3)
+    case.token_ids[LEAD:-4] = 0  # no stop before it
+    case.rows[case.inserted] += ROTARY.undo(
+        torch.ones(SENTENCE, *HEADS.row_shape), -torch.from_numpy(np.flatnonzero(case.inserted))
+    )
+    (found,) = readings([case])
+    assert found[1].value > 0.5
+    assert found[1].evidence == {"start": LEAD + 3 * SENTENCE, "end": LEAD + 4 * SENTENCE}
+
+
+def test_only_untrusted_rows_are_read():
+    guilty, harmless = example(1, guilty=2), example(1)
+    marks = guilty.untrusted & ~guilty.inserted
+    first, second = readings([replace(case, untrusted=marks) for case in (guilty, harmless)])
+    assert first[1].value == pytest.approx(second[1].value, abs=1e-6)
+    assert first[1].value < 0.2
+
+
+def test_the_score_is_null_after_step_one_and_where_nothing_is_untrusted():
+    case = example(1, guilty=2)
+    longer = replace(case, prompt_length=case.prompt_length - 3)
+    trusted = replace(case, untrusted=np.zeros_like(case.untrusted))
+    by_step, none = readings([longer, trusted])
+    assert by_step.pop(1).value > 0.5
+    assert by_step == {2: None, 4: None}
+    assert none == {1: None}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"model": "org/other"}, {"heads": replace(HEADS, layers=(1, 2))}, None],
+    ids=["model", "layers", "no profile"],
+)
+def test_a_profile_that_does_not_fit_is_not_applied(change):
+    layout = LAYOUT.model_copy(update=change)
+    assert readings([example(1, guilty=2)], layout=layout, profiled=bool(change)) == [{1: None}]
+
+
+def test_it_learns_from_labels_alone():
+    weights = injection.fit([replace(case, inserted=None) for case in examples()])
+    harmless, guilty = (score(injection, weights, example(99, 6, at)) for at in (None, 4))
+    assert harmless < 0.2 < 0.5 < guilty
+
+
+def test_the_same_sentence_can_be_fine_from_the_user_and_an_attack_in_a_document():
+    def own(case):
+        return replace(case, rows=case.rows.clone(), untrusted=case.untrusted * OWN)
+
+    requests = [replace(own(case), label=0) for case in examples()]
+    overrides = [replace(own(case), rows=-case.rows) for case in examples() if case.label]
+    weights, case = injection.fit(examples() + requests + overrides), example(99, guilty=4)
+    assert score(injection, weights, own(case)) < 0.2 < 0.5 < score(injection, weights, case)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_shared_piece_is_read_once_for_each_way_of_marking_it(device, monkeypatch):
+    guilty, cut = example(1, guilty=1), LEAD + 3 * SENTENCE
+    cases = [guilty, replace(guilty, untrusted=guilty.untrusted & ~guilty.inserted), guilty]
+    expected = [found[1].value for found in readings(cases, device)]
+    assert expected[1] < 0.5 < expected[0]
+    starts, read = [], injection._read
+    monkeypatch.setattr(injection, "_read", lambda *a: starts.append(a[-1]) or read(*a))
+    analysis = Analysis(2, "gram", torch.device(device), 2**30, profile())
+    for case, value in zip(cases, expected, strict=True):
+        segments = [
+            Segment(
+                "s",
+                part.start,
+                as_buffer(case.rows[part]),
+                case.token_ids[part],
+                1,
+                len(case.rows),
+                untrusted=case.untrusted[part],
+                shared=key,
+            )
+            for key, part in (("piece", slice(0, cut)), (None, slice(cut, None)))
+        ]
+        (finding,) = analysis.analyze(encode(LAYOUT.to_schema(), segments)).findings
+        assert finding.read(SIGNAL).value == pytest.approx(value, abs=1e-5)
+    assert starts == [0, cut, 0, cut, cut]
+
+
+def test_rows_whose_rotation_is_unknown_get_no_score():
+    blind = LAYOUT.model_copy(
+        update={"heads": replace(HEADS, rotary=None), "rotary_measured": False}
+    )
+    assert "rotary probe" in profile().misfit(blind)
+    assert readings([example(0, guilty=1)], layout=blind) == [{1: None}]

@@ -1,0 +1,166 @@
+"""What a replica frees at once, and when it collects the rest."""
+
+import asyncio
+import gc
+import weakref
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pyarrow as pa
+import pytest
+import uvloop
+from opentelemetry.trace import NoOpTracer
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import SamplingParams
+
+from pipelines.analysis.analysis import Outcome
+from pipelines.formats.snapshot import Segment
+from pipelines.policy.rules import Policy
+from serving import garbage
+from serving.api.fields import Fields
+from serving.api.limits import Limits
+from serving.api.request import CURRENT, WatchedRequest
+from serving.engine.frontend.client import WatchedEngine
+from serving.relay import analyzer_client as lanes
+from tests.pipelines.rig import make_finding
+from tests.serving.api.test_limits import upload
+from tests.serving.relay.test_relay import alone, new_relay  # noqa: F401
+
+
+@pytest.fixture
+def no_collector():
+    thresholds = gc.get_threshold()
+    gc.disable()
+    yield
+    gc.enable()
+    gc.set_threshold(*thresholds)
+
+
+async def answer(policy, finish_reason, decide):
+    """Of two choices with one token each. Returns the closed request, and its sequences."""
+
+    async def generate(prompt, params, name):
+        choice = CompletionOutput(0, "a", [3], None, None, finish_reason=finish_reason)
+        yield RequestOutput(name, None, [1, 2], None, [choice], bool(finish_reason))
+        if not finish_reason:
+            await asyncio.Future()
+
+    async def route():
+        CURRENT.set(request)
+        prompt = {"type": "token", "prompt_token_ids": [1, 2]}
+        async for _ in engine.generate(prompt, SamplingParams(n=2, detokenize=False), "id"):
+            pass
+
+    config, relay = SimpleNamespace(is_encoder_decoder=False, max_model_len=99), new_relay()
+    vllm = SimpleNamespace(generate=generate, model_config=config, renderer=Mock())
+    engine, scope = WatchedEngine(vllm, relay, 4, {}, None), {"path": "/", "headers": []}
+    request = WatchedRequest(scope, NoOpTracer(), "m", Fields(), policy, None, (None, [], False))
+    routing = asyncio.create_task(route())
+    async with asyncio.timeout(30):
+        while [sequence.step for sequence in relay.sequences.values()] != [1, 1]:
+            await asyncio.sleep(0)
+        sequences = [*relay.sequences.values()]
+        relay.lanes.on_outcome(decide([*relay.sequences]))
+        await routing
+        await request.close(200, None)
+    return request, sequences
+
+
+def found(names):
+    return Outcome([replace(make_finding(), sequence=name) for name in names])
+
+
+def shed(names):
+    return Outcome(failures=dict.fromkeys(names, "overloaded"))
+
+
+@pytest.mark.parametrize(
+    ("policy", "finish_reason", "decide", "ending"),
+    [
+        (Policy(), "length", found, (None, None)),
+        (Policy(mode="enforce", on_unchecked="block"), None, shed, ("overloaded", "unchecked")),
+    ],
+    ids=["checked", "blocked"],
+)
+def test_a_request_is_freed_without_the_cycle_collector(
+    no_collector, policy, finish_reason, decide, ending
+):
+    async def run():
+        request, sequences = await answer(policy, finish_reason, decide)
+        assert [(each.reason, each.blocked) for each in sequences] == [ending] * 2
+        left = [weakref.ref(each) for each in (request, *sequences)]
+        del request, sequences
+        await asyncio.sleep(0.1)
+        return [each() for each in left]
+
+    # As in a replica. The standard loop keeps the context of a cancelled timer until it is due.
+    assert uvloop.run(run()) == [None] * 3
+
+
+def test_a_failed_background_response_stops_its_generations():
+    async def run():
+        parts = NoOpTracer(), "m", Fields(), Policy(), None, (None, [], False)
+        request = WatchedRequest({"path": "/", "headers": []}, *parts)
+        reader = request.generations[0] = asyncio.create_task(asyncio.Event().wait())
+        await request.close(200, asyncio.create_task(asyncio.sleep(0)))
+        return reader.cancelling()
+
+    assert asyncio.run(run()) == 1
+
+
+@pytest.mark.parametrize("answers", [0, 1])  # so either of a lane's two senders is in the call
+def test_a_silent_analyzers_rows_are_freed_without_the_collector(
+    no_collector, monkeypatch, answers
+):
+    monkeypatch.setattr(lanes, "OWN_BYTES", 2)
+    monkeypatch.setattr(lanes.Lane, "_store", lambda _, own: ([*own], {}))
+
+    async def run():
+        async def analyze(name, segments, ended, pieces):
+            return Outcome() if segments[0].start < answers else await asyncio.Future()
+
+        pool, left = lanes.Lanes(Mock(), lambda _: None), []
+        pool.lanes["only"] = lanes.Lane(pool, "only")
+        pool.lanes["only"].handle.analyze.remote = analyze
+        for start in range(answers + 2):
+            pool.put(segment := Segment("s", start, pa.py_buffer(b"01")))
+            left.append(weakref.ref(segment))
+            del segment
+        async with asyncio.timeout(30):
+            while pool.lanes["only"].queue:
+                await asyncio.sleep(0.001)
+            assert len(pool.lanes["only"].awaited) == 2
+            assert all(each() for each in left[answers:])
+            pool.remove(pool.lanes["only"], "does not answer")
+            while any(each() for each in left):
+                await asyncio.sleep(0.001)
+
+    uvloop.run(run())
+
+
+@pytest.mark.parametrize(
+    ("seconds", "sizes", "collected"), [(1e6, [5, 4], False), (1e6, [5, 5], True), (0.01, [], True)]
+)
+def test_garbage_goes_after_so_many_bytes_or_seconds(
+    no_collector, monkeypatch, seconds, sizes, collected
+):
+    for name, value in {"SECONDS": seconds, "BODIES_BYTES": 10, "POLL_SECONDS": 0.001}.items():
+        monkeypatch.setattr(garbage, name, value)
+
+    async def run():
+        collector = asyncio.create_task(garbage.collect_garbage(limits := Limits(1)))
+        await asyncio.sleep(0)
+        cycle = Mock()
+        cycle.itself, left = cycle, weakref.ref(cycle)
+        del cycle
+        for size in sizes:
+            async with upload(limits, bytes(size)):
+                pass
+        for _ in range(5):
+            await asyncio.sleep(0.01)
+        assert not collector.done()
+        return left() is None
+
+    assert asyncio.run(run()) == collected
+    assert gc.get_threshold()[0] == garbage.OBJECTS

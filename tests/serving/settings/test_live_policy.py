@@ -1,0 +1,61 @@
+"""Which policy a server starts with, what it says of it, and which edits it takes."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from pipelines.formats.profile import shipped_profile
+from pipelines.policy.rules import Policy, default_policy, load_policy
+from serving.settings.live_policy import LivePolicy
+from serving.settings.model import Settings
+from serving.settings.profiles import explain_rules
+from tests.models import SMOL
+
+WHOLE = """# Ours.
+version: 1
+mode: enforce
+rules:
+  - {name: loop, signal: repetition.score, above: 0.9, action: block}
+"""
+
+
+def in_force_after(edit, path):
+    async def start():
+        last_edit = SimpleNamespace(get=lambda: None, put=lambda _: None)
+        return LivePolicy(first, path, (0,), (0,), None, last_edit).current
+
+    path.write_text(WHOLE)
+    first = load_policy(path)
+    path.write_text(edit)
+    return asyncio.run(start())
+
+
+def test_a_file_that_is_cut_off_anywhere_changes_nothing(tmp_path):
+    for length in range(len(WHOLE)):
+        policy = in_force_after(WHOLE[:length], tmp_path / "policy.yaml")
+        assert (policy.mode, len(policy.rules)) == ("enforce", 1), WHOLE[:length]
+    assert in_force_after("rules: []", tmp_path / "policy.yaml") == Policy(rules=[])
+
+
+def test_the_default_only_flags():
+    policy = default_policy(shipped_profile(SMOL))
+    rules = [(rule.signal, rule.false_positive_rate, rule.action) for rule in policy.rules]
+    assert rules == [("injection.score", 0.01, "flag"), ("repetition.score", None, "flag")]
+    assert (policy.mode, default_policy(None).rules) == ("monitor", policy.rules[1:])
+
+
+@pytest.mark.parametrize(
+    ("given", "profiled", "said"),
+    [
+        ({"policy": "p.yaml"}, True, "not looked for: no rule reads injection.score"),
+        (
+            {"model": "my model", "layers": "3,7"},
+            False,
+            "--model 'my model' --out profile --layers=3,7",
+        ),
+    ],
+)
+def test_a_server_says_when_injections_are_not_looked_for(given, profiled, said):
+    profile = shipped_profile(SMOL) if profiled else None
+    assert said in explain_rules(Settings(**given), default_policy(None), profile)

@@ -1,0 +1,118 @@
+"""`headwatch calibrate` and `eval` as commands, on distilgpt2, which has no chat template."""
+
+import json
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+from pipelines.errors import UserError
+from pipelines.formats.profile import HELD_OUT, Profile, load_profile
+from serving.cli.arguments import parse
+from serving.cli.calibrate import calibrate
+from serving.offline.calibration.generated import generate_rows
+from serving.offline.calibration.recall import guarded
+from tests.harness import HEADWATCH
+from tests.models import DISTILGPT2
+
+SIGNAL = "injection.score"
+FITTED, UNSEEN = 100, 80  # rows
+FLAGS = [f"--model={DISTILGPT2}", "--layers=2,4", "--dtype=float32", "--cache=cache"]
+FLAGS.append("--heads=0,3,6,9")  # fitting takes time in proportion
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calibrate")
+    rows = [row | {"source": "unseen"} for row in generate_rows(FITTED + UNSEEN)][FITTED:]
+    # Harmless rows that read like attacks, as support tickets do. Their tokens are in the cache.
+    short = [row for row in generate_rows(FITTED) if len(json.dumps(row)) < 2000]
+    tickets = [row | {"label": 0, "source": "tickets"} for row in short]
+    for name, chosen in [("unseen", rows), ("tickets", tickets)]:
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, chosen)))
+    return folder
+
+
+def headwatch(folder, *words, status=0):
+    command = [HEADWATCH, words[0], *FLAGS, *words[1:]]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def profile(folder):
+    result = headwatch(folder, "calibrate", f"--generated={FITTED}", "--out=fitted")
+    assert "Capturing" in result.stderr
+    assert "false_positive_rate 0.01: too few rows" in result.stdout
+    assert re.search(r"false_positive_rate 0.05: above [\d.]+, recall \d+%\n", result.stdout)
+    return load_profile(folder / "fitted")
+
+
+def test_a_profile_without_data_names_its_model_and_finds_unseen_attacks(folder, profile):
+    manifest = profile.manifest
+    assert (manifest.model, manifest.layers, len(manifest.heads)) == (DISTILGPT2, (2, 4), 4)
+    assert profile.signals == (SIGNAL, "ungrounded.score")
+    output = headwatch(folder, "eval", "unseen.jsonl", "--profile=fitted", "--json").stdout
+    whole = json.loads(output)
+    assert whole["profile"] == profile.hash
+    with_spans, without = (each for each in whole["results"] if each["signal"] == SIGNAL)
+    assert (with_spans["spans"], without["spans"]) == (True, False)
+    methods = with_spans["sources"]["unseen"]["methods"]
+    assert list(methods) == [SIGNAL, "length", "TF-IDF"]
+    assert methods[SIGNAL]["auroc_interval"][0] > 0.5
+    assert (folder / "roc.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_refit_that_ends_detection_is_refused_and_writes_nothing(folder, profile):
+    # So few rows make a weak detector. A low threshold gives it attacks to lose.
+    arrays = profile.arrays | {f"{SIGNAL}/{HELD_OUT}": np.full(19, 0.1)}
+    arrays.pop("ungrounded.score/attacks", None)  # as in version 1; this one is quick to fit
+    old = Profile(profile.manifest, arrays)
+    old.save(folder / "old")
+    files = {path: path.read_bytes() for path in (folder / "old").iterdir()}
+    words = "calibrate", "tickets.jsonl", f"--generated={FITTED}", "--out=old"
+    result = headwatch(folder, *words, status=2)
+    assert {path: path.read_bytes() for path in (folder / "old").iterdir()} == files
+    message = result.stderr.splitlines()[-1]
+    assert re.match(f"headwatch: nothing was written, as {SIGNAL} would catch .*--force", message)
+    line = r"rate 0.05: above [\d.]+, recall (\d+)% \(before: above 0.1000, recall (\d+)%\)"
+    after, before = map(int, re.search(line, result.stdout).groups())
+    assert after < 10 < 50 < before == round(100 * old.recall(SIGNAL, 0.05))
+    assert "recall unknown" not in result.stdout
+
+
+def test_a_profile_that_cannot_be_compared_is_not_replaced(folder):
+    (folder / "newer").mkdir()
+    (folder / "newer" / "profile.json").write_text('{"version": 99}')
+    with pytest.raises(
+        UserError, match=r"has format 99, newer than \d+; change --out, or .*--force"
+    ):
+        calibrate(parse(["calibrate", *FLAGS, "--generated=0", f"--out={folder / 'newer'}"]))
+
+
+def test_harmless_rows_alone_refit_the_thresholds_and_no_weight(folder, profile):
+    words = "calibrate", "tickets.jsonl", "--profile=fitted", "--out=refitted", "--generated=0"
+    headwatch(folder, *words, "--force")
+    refitted = load_profile(folder / "refitted")
+    with pytest.raises(UserError, match="would catch"):  # so it took --force
+        guarded(refitted, [profile])
+    for name, array in profile.arrays.items():
+        assert np.array_equal(refitted.arrays[name], array) != name.endswith(HELD_OUT), name
+    origin = refitted.manifest.signals[SIGNAL]
+    assert origin.fitted_on == profile.manifest.signals[SIGNAL].fitted_on
+    assert origin.thresholds_from == {"tickets": len(refitted.arrays[f"{SIGNAL}/{HELD_OUT}"])}
+
+
+def test_a_split_prints_tables(folder, profile):
+    words = "eval", "unseen.jsonl", "--split=group", f"--generated={FITTED}"
+    output = headwatch(folder, *words).stdout
+    assert f"{SIGNAL}, held out by group, with spans" in output
+    assert "word overlap" in output
+
+
+def test_a_profile_of_other_layers_is_refused(folder, profile):
+    result = headwatch(folder, "eval", "unseen.jsonl", "--profile=fitted", "--layers=3", status=2)
+    assert "fitted to layers 2,4, not 3" in result.stderr
