@@ -1,25 +1,18 @@
-"""Says when the replica's cycle collector runs, which stops the event loop.
+"""Keeps Python's cycle collector from scanning the libraries, which only slows a start and an exit.
 
-By default it would scan the running requests again and again, though they are freed without it.
-Only failures need it, such as a request whose client has left, which Serve keeps in a cycle.
+A running server leaves the collector at its defaults, as stock vLLM does.
 """
 
-import asyncio
 import gc
-import time
 
-from serving.api.limits import Limits
-
-OBJECTS = 200_000  # made and not yet freed; a running request has some 450
-BODIES_BYTES = 64 * 2**20  # of ended requests, as any of those may be garbage
-SECONDS, POLL_SECONDS = 60, 0.5
+OBJECTS = 100_000  # between collections. At the usual 700, they are a sixth of the time of imports
 
 
-async def collect_garbage(limits: Limits) -> None:
-    """After so many objects, bytes or seconds, whichever comes first."""
+def collect_seldom() -> None:
+    """For a process that mostly imports, and serves no requests."""
     gc.set_threshold(OBJECTS)
-    while True:
-        due, full = time.monotonic() + SECONDS, limits.ended_bytes + BODIES_BYTES
-        while time.monotonic() < due and limits.ended_bytes < full:
-            await asyncio.sleep(POLL_SECONDS)
-        gc.collect()
+
+
+def freeze_libraries() -> None:
+    """Call this after the imports. Each full collection would spend a second on their objects."""
+    gc.freeze()

@@ -39,7 +39,6 @@ from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.server import build_openai_app, start_engine
 from serving.engine.frontend.watchdog import guard
 from serving.engine.worker.memory import shadow_budget
-from serving.garbage import collect_garbage
 from serving.prompts.texts import token_texts
 from serving.relay.recorder import Recorder
 from serving.relay.relay import Relay
@@ -47,7 +46,6 @@ from serving.settings.live_policy import LastEdit, LivePolicy
 from serving.settings.model import Settings
 from serving.settings.profiles import check_rules, explain_rules, unless_mismatched
 from serving.transport.pieces import KEPT_SHARE
-from serving.turnstile import Turnstile
 
 STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses large requests
 ENDING_SECONDS = 5  # for the reports of sequences that a stop has cut short
@@ -154,9 +152,7 @@ class Replica:
         parts = keys, self.limits, reader, live_policy, self.relay, self.tracing.tracer
         gateway = Middleware(Gateway, *parts, model.served_model_name, self.offer)
         self.api.user_middleware.append(gateway)
-        self.api.user_middleware.insert(0, Middleware(Turnstile, GENERATING))
         self.api.middleware_stack = self.api.build_middleware_stack()
-        self.collector = asyncio.create_task(collect_garbage(self.limits))
         self.watchdog = asyncio.create_task(guard(self.engine))
         self.lifeline = asyncio.create_task(lifeline(STALL_SECONDS))
 

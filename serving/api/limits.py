@@ -21,7 +21,6 @@ class Limits:
         self.max_sequences = max_sequences
         self.sequences = 0  # from their admission to their last verdict
         self.body_bytes = 0
-        self.ended_bytes = 0  # of all bodies so far
         self.stopping = False
         self.refused = Counter("headwatch_refused", "Requests answered with 429", ["reason"])
         for reason in ("sequences", "bodies", "analyzers"):
@@ -70,7 +69,6 @@ class Limits:
             yield parts[0]
         finally:
             self.body_bytes -= size
-            self.ended_bytes += size
 
 
 def _check_size(size: int) -> None:

@@ -20,7 +20,6 @@ from serving.api.span import end_span, start_span
 from serving.attention.options import Wishes
 from serving.prompts.untrusted import Trust
 from serving.relay.sequence import Sequence
-from serving.turnstile import THROUGH
 
 CURRENT: ContextVar["WatchedRequest"] = ContextVar("request")
 _CLOSING: set[asyncio.Task] = set()  # the event loop holds tasks only weakly
@@ -45,7 +44,6 @@ class WatchedRequest:
         self.id = uuid.uuid4().hex
         self.created = time.time()
         self.state = scope.setdefault("state", {})  # where vLLM leaves the response's id
-        self.through = scope.get(THROUGH, asyncio.Event())  # --middleware may have changed the path
         self.model = model
         self.fields = fields
         self.policy = policy
@@ -120,7 +118,7 @@ class WatchedRequest:
         self._break_cycles()
 
     def _break_cycles(self) -> None:
-        """The collector runs too seldom to free prompts. A task's context holds this request."""
+        """So that its prompt and rows are freed at once. Each task's context holds this request."""
         while self.generations:
             self.generations.popitem()[1].cancel()  # a background task may have failed
         self.verdicts.clear()

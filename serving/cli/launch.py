@@ -1,7 +1,6 @@
 """Starts the whole system for the command line: the quick checks first, then Ray, then Serve."""
 
 import asyncio
-import gc
 import logging
 import os
 import re
@@ -18,6 +17,7 @@ from typing import Any, NoReturn
 from pipelines.errors import UserError
 from serving.console import StartLog, progress, quiet
 from serving.embedded.cluster import abandon, embedded_ray, prepare_environment
+from serving.garbage import freeze_libraries
 from serving.settings.model import Settings
 
 APPLICATION = "headwatch"
@@ -72,7 +72,7 @@ def launch(settings: Settings) -> Iterator[Any]:
                 check_machine(settings, torch.cuda.device_count())
                 check_rules(settings, configure(settings), policy, profile)
 
-        gc.freeze()  # or Python spends seconds on these libraries' objects as it exits
+        freeze_libraries()
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         log = stack.enter_context(redirect_stderr(StartLog()))
         with progress("Connecting to Ray" if address else "Starting Ray"):

@@ -1,6 +1,5 @@
 """The `headwatch` command."""
 
-import gc
 import io
 import os
 import secrets
@@ -18,12 +17,13 @@ from serving.cli.arguments import parse
 from serving.cli.calibrate import calibrate, check_plot, evaluate
 from serving.cli.launch import INTERRUPTED, launch, on_stop, url
 from serving.embedded.cluster import free_ports
+from serving.garbage import collect_seldom
 from serving.settings.model import KEYS, NAMES, Settings, load_settings
 
 
 def main() -> int:
     on_stop(signal.default_int_handler)  # also as a shell's background job, which ignores Ctrl-C
-    gc.set_threshold(100_000)  # at the usual 700, collections are a sixth of the time of imports
+    collect_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a character
     try:

@@ -1,6 +1,5 @@
 """vLLM's CPU worker, with torch in place of its compiled ops."""
 
-import gc
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from serving.engine.cpu import ops
 from serving.engine.cpu.decode import decode
 from serving.engine.cpu.mixers import delta_attention, mix_experts
 from serving.engine.cpu.widen import is_emulated, widened_linear
+from serving.garbage import freeze_libraries
 
 MIN_CACHE_BYTES = 2**30
 COMPILED = {
@@ -36,9 +36,7 @@ class TorchCpuWorker(CPUWorker):
         self.parallel_config.disable_custom_all_reduce = True
 
     def load_model(self, **options: Any) -> None:
-        # vLLM freezes the heap once it has started. On the way there it collects several times,
-        # and each time would spend a second on the libraries' objects.
-        gc.freeze()
+        freeze_libraries()  # vLLM does so only once it has started, and collects often before that
         super().load_model(**options)
         # Numba takes seconds to compile each kernel, which the first request should not wait for.
         x = torch.zeros(2, 2, dtype=self.model_config.dtype)

@@ -116,7 +116,6 @@ class WatchedEngine:
             hold = Hold(sequence, decode, partial(choices.put, index), calls)
             # A task of its own reads the engine, so that a slow client holds up no analysis.
             choices.start(asyncio.create_task(self._read(source, hold)), sequence)
-        request.through.set()
         try:
             finished = False
             while not finished:

@@ -26,13 +26,11 @@ from serving.engine.config import EngineConfig
 from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.rendering import Rendering
 from serving.engine.frontend.validation import tighten_models, tighten_routes
-from serving.engine.pace import Pace, merge_whole_steps
 
 
 async def start_engine(config: EngineConfig, capture: Capture) -> Any:
     cli_env_setup()
     init_parser_plugin(config.args)
-    merge_whole_steps()
     os.environ[CAPTURE_VARIABLE] = capture.model_dump_json()
     try:
         engine = AsyncLLM.from_vllm_config(
@@ -46,7 +44,6 @@ async def start_engine(config: EngineConfig, capture: Capture) -> Any:
         if capture.error_file.exists():
             raise UserError(capture.error_file.read_text()) from None
         raise
-    Pace(engine.engine_core)
     await engine.reset_mm_cache()
     return engine
 

@@ -1,4 +1,4 @@
-"""What a replica frees at once, and when it collects the rest."""
+"""What a replica frees at once, without the cycle collector."""
 
 import asyncio
 import gc
@@ -17,24 +17,19 @@ from vllm.sampling_params import SamplingParams
 from pipelines.analysis.analysis import Outcome
 from pipelines.formats.snapshot import Segment
 from pipelines.policy.rules import Policy
-from serving import garbage
 from serving.api.fields import Fields
-from serving.api.limits import Limits
 from serving.api.request import CURRENT, WatchedRequest
 from serving.engine.frontend.client import WatchedEngine
 from serving.relay import analyzer_client as lanes
 from tests.pipelines.rig import make_finding
-from tests.serving.api.test_limits import upload
 from tests.serving.relay.test_relay import alone, new_relay  # noqa: F401
 
 
 @pytest.fixture
 def no_collector():
-    thresholds = gc.get_threshold()
     gc.disable()
     yield
     gc.enable()
-    gc.set_threshold(*thresholds)
 
 
 async def answer(policy, finish_reason, decide):
@@ -137,30 +132,3 @@ def test_a_silent_analyzers_rows_are_freed_without_the_collector(
                 await asyncio.sleep(0.001)
 
     uvloop.run(run())
-
-
-@pytest.mark.parametrize(
-    ("seconds", "sizes", "collected"), [(1e6, [5, 4], False), (1e6, [5, 5], True), (0.01, [], True)]
-)
-def test_garbage_goes_after_so_many_bytes_or_seconds(
-    no_collector, monkeypatch, seconds, sizes, collected
-):
-    for name, value in {"SECONDS": seconds, "BODIES_BYTES": 10, "POLL_SECONDS": 0.001}.items():
-        monkeypatch.setattr(garbage, name, value)
-
-    async def run():
-        collector = asyncio.create_task(garbage.collect_garbage(limits := Limits(1)))
-        await asyncio.sleep(0)
-        cycle = Mock()
-        cycle.itself, left = cycle, weakref.ref(cycle)
-        del cycle
-        for size in sizes:
-            async with upload(limits, bytes(size)):
-                pass
-        for _ in range(5):
-            await asyncio.sleep(0.01)
-        assert not collector.done()
-        return left() is None
-
-    assert asyncio.run(run()) == collected
-    assert gc.get_threshold()[0] == garbage.OBJECTS

@@ -442,9 +442,8 @@ def test_an_image_makes_a_prompt_unreadable_under_m_rope(renderer, images, shown
         )
         outputs = WatchedEngine(vllm, Mock(), 32, {}, None).generate(prompt, SamplingParams(), "id")
         first = asyncio.ensure_future(anext(outputs))
-        await asyncio.wait(
-            [first, asyncio.create_task(request.through.wait())], return_when="FIRST_COMPLETED"
-        )
+        while not (request.sequences or first.done()):
+            await asyncio.sleep(0.001)
         return request.sequences[0].subject
 
     subject = asyncio.run(begin())
