@@ -22,7 +22,7 @@ class Bias(NamedTuple):
     start: int = 0  # the first row that it holds for
 
 
-class Top(NamedTuple):
+class TopKeys(NamedTuple):
     """[layers, queries, k], largest first. Past the last candidate, the logit is -inf."""
 
     positions: Tensor
@@ -42,7 +42,7 @@ def top_tokens(
     averaged: Sequence[int],
     window: int = 0,
     biases: Sequence[Bias] = (),
-) -> Top:
+) -> TopKeys:
     """An exact search, for the `queries` [n, layers, heads, dim] that stand at `rows`.
 
     `keys` is [length, layers, key heads, dim], and `averaged` has numbers of watched heads. With a
@@ -65,8 +65,8 @@ def top_tokens(
         probs = heads.attention(logits)[0, :, chosen].mean(1).gather(-1, top.indices)
         back = (distances + 1).expand_as(mean).gather(-1, top.indices)
         found = top.indices, top.values, top.values.softmax(-1), probs, mean.logsumexp(-1)
-        parts.append(Top(*found, fingerprints(top.values, back, k)))
-    return Top(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
+        parts.append(TopKeys(*found, fingerprints(top.values, back, k)))
+    return TopKeys(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
 
 
 def _spread(

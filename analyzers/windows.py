@@ -10,8 +10,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from analyzers.heads import Heads, to_device
-from analyzers.kernels.absorb import SAMPLED_QUERIES, Kept, absorb, sample_positions
-from analyzers.kernels.sampled import MIN_COLLISIONS, SEED, TABLES, Seen, see_triton
+from analyzers.kernels.absorb import SAMPLED_QUERIES, HistoryBuffers, absorb, sample_positions
+from analyzers.kernels.sampled import (
+    MIN_COLLISIONS,
+    SEED,
+    TABLES,
+    SampledAttention,
+    attend_sampled_triton,
+)
 from analyzers.kernels.simhash import collisions, hyperplanes, simhash
 
 KEY_ROOM = 128  # keys are kept in multiples of so many, so that most windows move none
@@ -23,7 +29,7 @@ Memo = dict[Hashable, Tensor]  # what has been worked out from one piece of shar
 class History:
     """All that is kept of one sequence. Queries are dropped once the Gram matrices hold them."""
 
-    kept: Kept  # from the first rows on
+    buffers: HistoryBuffers  # from the first rows on
 
     def __init__(self, heads: Heads, method: str) -> None:
         self.heads = heads
@@ -69,14 +75,14 @@ class History:
         if self.method != "gram":
             self.extend("queries", self.heads.split(rows)[0])
         self.length += len(rows)
-        self.tensors["keys"] = self.kept.keys[: self.length]
+        self.tensors["keys"] = self.buffers.keys[: self.length]
 
     def _absorb(self, rows: Tensor) -> None:
         """Shared rows add the same to the Gram matrices of every sequence."""
-        if self.memo is None or (grams := self.kept.grams) is None:
-            return absorb(self.kept, rows, self.length, self.window)
+        if self.memo is None or (grams := self.buffers.grams) is None:
+            return absorb(self.buffers, rows, self.length, self.window)
         fresh = None if "grams" in self.memo else torch.zeros_like(grams)
-        absorb(self.kept._replace(grams=fresh), rows, self.length, self.window)
+        absorb(self.buffers._replace(grams=fresh), rows, self.length, self.window)
         if fresh is not None:
             self.memo["grams"] = fresh
         grams.add_(self.memo["grams"])
@@ -85,15 +91,17 @@ class History:
         (layers, count, dim), queries = self.heads.row_shape, len(self.heads.heads)
         if not self.length:
             triangles = layers, count, dim * (dim + 1) // 2
-            self.kept = Kept(
+            self.buffers = HistoryBuffers(
                 rows.new_empty((room, layers, count - queries, dim)),
                 rows.new_zeros((layers, count - queries, dim), dtype=torch.float64),
                 rows.new_zeros((SAMPLED_QUERIES, layers, queries, dim)),
                 rows.new_zeros(triangles, dtype=torch.float64) if self.method == "gram" else None,
             )
-        elif room > len(self.kept.keys):
-            self.kept = self.kept._replace(keys=rows.new_empty((room, *self.kept.keys.shape[1:])))
-            self.kept.keys[: self.length] = self.tensors["keys"]
+        elif room > len(self.buffers.keys):
+            self.buffers = self.buffers._replace(
+                keys=rows.new_empty((room, *self.buffers.keys.shape[1:]))
+            )
+            self.buffers.keys[: self.length] = self.tensors["keys"]
 
     def extend(self, name: str, rows: Tensor) -> None:
         self.tensors[name] = torch.cat([self.tensors.get(name, rows[:0]), rows])
@@ -140,7 +148,7 @@ class Windows:
     @cached_property
     def queries(self) -> Tensor:
         """The sampled queries, [batch, layers, heads, n, dim]. A short window has spare ones."""
-        return torch.stack([history.kept.sampled for history in self.histories]).movedim(1, -2)
+        return torch.stack([history.buffers.sampled for history in self.histories]).movedim(1, -2)
 
     @cached_property
     def distances(self) -> Tensor:
@@ -157,18 +165,22 @@ class Windows:
     @cached_property
     def centres(self) -> Tensor:
         """The mean key, [batch, layers, key heads, dim]."""
-        sums = torch.stack([history.kept.key_sums for history in self.histories])
+        sums = torch.stack([history.buffers.key_sums for history in self.histories])
         return (sums / self.lengths[:, None, None, None]).float()
 
     @cached_property
-    def seen(self) -> Seen:
-        return self.see_triton() if self.device.type == "cuda" else self.see_torch()
+    def sampled_attention(self) -> SampledAttention:
+        return (
+            self.attend_sampled_triton()
+            if self.device.type == "cuda"
+            else self.attend_sampled_torch()
+        )
 
-    def see_triton(self) -> Seen:
-        keys = [history.kept.keys for history in self.histories]
-        return see_triton(self.heads, self.queries, self.distances, keys, self.centres)
+    def attend_sampled_triton(self) -> SampledAttention:
+        keys = [history.buffers.keys for history in self.histories]
+        return attend_sampled_triton(self.heads, self.queries, self.distances, keys, self.centres)
 
-    def see_torch(self) -> Seen:
+    def attend_sampled_torch(self) -> SampledAttention:
         planes = hyperplanes(TABLES, self.heads.dim, SEED, self.device)
 
         def retrieve(queries: Tensor, keys: Tensor) -> Tensor:
@@ -180,7 +192,7 @@ class Windows:
         visible = (self.distances >= 0)[:, None, None]
         found = (self.heads.pair(retrieve, self.queries, self.keys) & visible).float()
         mass = (self.heads.attention(self.logits) * found).sum(-1)
-        return Seen(found.sum(-1), mass, self.logits[:, self.heads.shallowest].mean(1))
+        return SampledAttention(found.sum(-1), mass, self.logits[:, self.heads.shallowest].mean(1))
 
     @cached_property
     def _weights(self) -> Tensor:

@@ -49,7 +49,7 @@ def one_sequence(length: int, repeats: int) -> dict:
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     analyze(analysis, ["a"], 0, length, 1)
-    kept = sum(tensor.nbytes for tensor in analysis.histories["a"].kept)
+    kept = sum(tensor.nbytes for tensor in analysis.histories["a"].buffers)
     starts = range(length, length + repeats * INTERVAL, INTERVAL)
     times = [analyze(analysis, ["a"], s, s + INTERVAL, s + INTERVAL - length) for s in starts]
     peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else None
@@ -76,7 +76,7 @@ def spectra_ms(repeats: int) -> dict[str, list[float]]:
 
 
 def _next_spectra(history: History, rows: torch.Tensor) -> None:
-    absorb(history.kept, rows, 0, range(len(rows)))
+    absorb(history.buffers, rows, 0, range(len(rows)))
     spectra.measure(Windows(HEADS, RANK, [history]))
 
 

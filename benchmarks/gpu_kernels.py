@@ -51,7 +51,7 @@ def work(prompt: int) -> dict[str, dict[str, float]]:
         "reduce": {"float32": windows * queries * d**3 * 4 / 3},
         "_bisect": {"float64": windows * queries * 4 * 35 * 3 * d},
         "_hash_queries": {"float16": windows * queries * 8 * hashed},
-        "_see": {"float16": sum(lengths) * keys * (hashed + 2 * d * 32)},
+        "_attend_sampled": {"float16": sum(lengths) * keys * (hashed + 2 * d * 32)},
         "_undo": {"bytes": 3 * (prompt * row + WINDOWS * RECENT * keys * d * 2)},
         "_nearest": {"bytes": WINDOWS * prompt * keys * d * 2},
     }

@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from analyzers import SIGNALS
-from pipelines.actors.policy_actor import Ending, Judge, Update
+from pipelines.actors.policy_actor import Ending, PolicyActor, Update
 from pipelines.formats.finding import Finding
 from pipelines.policy.report import Subject
 from pipelines.policy.rules import Policy
@@ -49,8 +49,8 @@ def calls(run: int, layers: int, heads: int, traced: bool) -> list[bytes]:
 
 async def measure(layers: int, heads: int) -> None:
     with patch("pipelines.actors.metrics.serve_metrics"):
-        judge, spans = Judge(Policy(), 256 << 20, ("", 0)), InMemorySpanExporter()
-    judge.tracing.provider.add_span_processor(SimpleSpanProcessor(spans))
+        policy_actor, spans = PolicyActor(Policy(), 256 << 20, ("", 0)), InMemorySpanExporter()
+    policy_actor.tracing.provider.add_span_processor(SimpleSpanProcessor(spans))
     rates: dict[str, list[float]] = {name: [] for name, *_ in CASES}
     for run in range(25):
         for name, judged, traced in CASES:  # in turns, so that a busy moment costs all alike
@@ -58,7 +58,7 @@ async def measure(layers: int, heads: int) -> None:
             for message in messages:
                 updates = pickle.loads(message)
                 if judged:
-                    pickle.dumps(await judge.judge(updates))
+                    pickle.dumps(await policy_actor.judge(updates))
                     encode_spans(spans.get_finished_spans()).SerializeToString()
                     spans.clear()
             rates[name].append(SEQUENCES * len(STEPS) / (time.thread_time() - started))

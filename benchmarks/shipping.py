@@ -32,7 +32,7 @@ def stages(sequences: int, count: int, address: str) -> dict[str, Callable[[], o
     """Each takes the rows from the one before."""
     import ray
 
-    from serving.relay import analyzer_client as lanes
+    from serving.relay import analyzer_client
 
     rows, arrived = np.ones((count, LAYOUT.row_bytes), np.uint8), SimpleQueue()
     slots = np.arange(count)[:, None].repeat(len(LAYOUT.heads.layers), 1)
@@ -49,7 +49,7 @@ def stages(sequences: int, count: int, address: str) -> dict[str, Callable[[], o
             segments.extend(arrived.get())
 
     def store() -> None:
-        stored.append(lanes.store(encode(LAYOUT.to_schema(), segments)))
+        stored.append(analyzer_client.store(encode(LAYOUT.to_schema(), segments)))
         segments.clear()
 
     return {

@@ -13,7 +13,7 @@ from ray.serve.config import RequestRouterConfig
 
 from pipelines.actors.analyzer import Analyzer
 from pipelines.actors.metrics import Endpoint
-from pipelines.actors.policy_actor import Judge
+from pipelines.actors.policy_actor import PolicyActor
 from pipelines.actors.router import NamedAnalyzerRouter
 from pipelines.formats.profile import Profile
 from pipelines.policy.rules import Policy, load_policy
@@ -105,7 +105,9 @@ def application(
     reader = feedback and deployment("Feedback", FeedbackReader, 0, {}).bind(feedback)
     peers = ("Replica", "Analyzer", *["Feedback"] * bool(feedback))
     endpoint = Endpoint(settings.host, settings.metrics_port, settings.scrape_tokens)
-    judge = deployment("Policy", Judge, 0, {}).bind(policy, settings.report_bytes, endpoint, peers)
+    policy_actor = deployment("Policy", PolicyActor, 0, {}).bind(
+        policy, settings.report_bytes, endpoint, peers
+    )
     last_edit = LastEdit(uuid4().hex)
     return deployment(
         "Replica",
@@ -114,4 +116,4 @@ def application(
         {} if model_gpus else cpu_threads,
         **scale(settings.replicas, settings.max_replicas, REQUESTS_A_REPLICA),
         graceful_shutdown_timeout_s=max(settings.drain_seconds, STOP_SECONDS),
-    ).bind(settings, policy, profile, pool, judge, shared, working_folder, last_edit, reader)
+    ).bind(settings, policy, profile, pool, policy_actor, shared, working_folder, last_edit, reader)

@@ -18,11 +18,11 @@ from ray import serve
 from starlette.middleware import Middleware
 
 from pipelines.actors import metrics, tracing
-from pipelines.actors.watchdog import lifeline
+from pipelines.actors.watchdog import die_if_stalled
 from pipelines.formats.profile import Profile
 from pipelines.log import logger
 from pipelines.policy.rules import Policy, default_policy
-from pipelines.recording.writer import Drafts, check_folder
+from pipelines.recording.writer import RecordingWriter, check_folder
 from serving.api.body import BodyReader
 from serving.api.gateway import GENERATING, Gateway
 from serving.api.inspector import inspector_routes
@@ -31,9 +31,9 @@ from serving.api.limits import Limits
 from serving.api.monitor import monitor_routes
 from serving.api.schema import declare_fields
 from serving.attention.feedback import Feedback, Outcome
-from serving.attention.options import Offer
+from serving.attention.options import AttentionSupport
 from serving.attention.sidecar import Fingerprints, take_feedback
-from serving.engine.capture import Capture
+from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure
 from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.server import build_openai_app, start_engine
@@ -62,7 +62,7 @@ class Replica:
         policy: Policy,
         profile: Profile | None,
         pool: Any,
-        judge: Any,
+        policy_actor: Any,
         analyzers_share: float,
         working_folder: Path | None,
         last_edit: LastEdit,
@@ -78,14 +78,16 @@ class Replica:
             check_folder(settings.record)
         self.tracing = tracing.Tracing()
         self.limits = Limits(settings.max_sequences)
-        judge = judge.options(_by_reference=True)  # a long report exceeds gRPC's 4 MiB
-        self.relay = Relay(pool, judge, settings.queue_bytes)
+        policy_actor = policy_actor.options(
+            _by_reference=True
+        )  # a long report exceeds gRPC's 4 MiB
+        self.relay = Relay(pool, policy_actor, settings.queue_bytes)
         # vLLM measures the GPU's free memory, which an analyzer that is still starting would upset.
-        while len(self.relay.lanes.lanes) < (settings.analyzers if analyzers_share else 1):
+        while len(self.relay.analyzers.queues) < (settings.analyzers if analyzers_share else 1):
             await asyncio.sleep(0.1)
 
         with TemporaryDirectory(prefix="headwatch-") as folder:
-            capture = Capture(
+            capture = CaptureConfig(
                 layers=config.layers,
                 heads=config.heads,
                 interval=settings.interval,
@@ -114,18 +116,18 @@ class Replica:
         if settings.keep_text and tokenizer:
             self.relay.texts = partial(token_texts, tokenizer)
         if settings.record:
-            drafts = Drafts(settings.record.absolute(), settings.record_bytes)
-            self.relay.recorder = Recorder(settings, drafts, self.relay.lanes.joint)
+            writer = RecordingWriter(settings.record.absolute(), settings.record_bytes)
+            self.relay.recorder = Recorder(settings, writer, self.relay.analyzers.merger)
 
         sidecar, model = settings.attention_sidecar_url, config.vllm.model_config
         sizes = model.get_total_num_hidden_layers(), self.engine.model_config.max_model_len
-        self.offer = Offer(settings, *watched, capture.biased_layers, *sizes)
+        self.attention_support = AttentionSupport(settings, *watched, capture.biased_layers, *sizes)
         on_entry = Fingerprints(sidecar).send if sidecar else lambda *_: None
         engine = WatchedEngine(
             self.engine, self.relay, settings.interval, config.think_tags, on_entry
         )
         self.api = await build_openai_app(engine, config)
-        self.api.include_router(monitor_routes(self.relay.outbox))
+        self.api.include_router(monitor_routes(self.relay.policy_actor))
         self.api.include_router(inspector_routes())
         declare_fields(self.api)
         description, *_ = await self.engine.collective_rpc("describe_engine")
@@ -150,11 +152,11 @@ class Replica:
         keys = Keys(settings.api_key, settings.operator_key)
         reader = BodyReader(sizes[1], model.supports_multimodal_inputs)
         parts = keys, self.limits, reader, live_policy, self.relay, self.tracing.tracer
-        gateway = Middleware(Gateway, *parts, model.served_model_name, self.offer)
+        gateway = Middleware(Gateway, *parts, model.served_model_name, self.attention_support)
         self.api.user_middleware.append(gateway)
         self.api.middleware_stack = self.api.build_middleware_stack()
         self.watchdog = asyncio.create_task(guard(self.engine))
-        self.lifeline = asyncio.create_task(lifeline(STALL_SECONDS))
+        self.stall_guard = asyncio.create_task(die_if_stalled(STALL_SECONDS))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api
@@ -166,7 +168,7 @@ class Replica:
         return metrics.collect(replica=serve.get_replica_context().replica_id.unique_id)
 
     async def take_feedback(self, batch: list[Feedback]) -> dict[int, Outcome]:
-        return await take_feedback(batch, self.relay.sequences.values(), self.offer)
+        return await take_feedback(batch, self.relay.sequences.values(), self.attention_support)
 
     async def check_health(self) -> None:
         # Not vLLM's own error: Serve's controller would stand still while it imports vLLM for it.
@@ -183,8 +185,8 @@ class Replica:
                     await self.engine.pause_generation(mode="abort", clear_cache=False)
                     await self.limits.drain()
         await self._flush_recording()
-        self.relay.lanes.close()  # the other actors go next, and that is no loss
-        self.relay.outbox.stopping = True
+        self.relay.analyzers.close()  # the other actors go next, and that is no loss
+        self.relay.policy_actor.stopping = True
 
     async def _flush_recording(self) -> None:
         if self.relay.recorder:

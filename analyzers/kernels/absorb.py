@@ -15,7 +15,7 @@ SAMPLED_QUERIES = 8
 TILE, ROWS = 64, 16  # of a Gram matrix for one program, and the rows that it takes at once
 
 
-class Kept(NamedTuple):
+class HistoryBuffers(NamedTuple):
     keys: Tensor  # [room, layers, key heads, dim]
     key_sums: Tensor  # float64 [layers, key heads, dim]
     sampled: Tensor  # the window's sampled queries, [SAMPLED_QUERIES, layers, heads, dim]
@@ -28,21 +28,21 @@ def sample_positions(start: int, end: int) -> list[int]:
     return [start + (end - start) * (i + 1) // count - 1 for i in range(count)]
 
 
-def absorb(kept: Kept, rows: Tensor, start: int, window: range) -> None:
+def absorb(buffers: HistoryBuffers, rows: Tensor, start: int, window: range) -> None:
     """`rows`, [n, layers, heads + key heads, dim], stand from `start` on within `window`."""
-    (absorb_triton if rows.is_cuda else absorb_torch)(kept, rows, start, window)
+    (absorb_triton if rows.is_cuda else absorb_torch)(buffers, rows, start, window)
 
 
-def absorb_torch(kept: Kept, rows: Tensor, start: int, window: range) -> None:
-    queries, keys = rows.tensor_split([kept.sampled.shape[2]], 2)
-    kept.keys[start : start + len(rows)] = keys
-    kept.key_sums.add_(keys.sum(0, dtype=torch.float64))
+def absorb_torch(buffers: HistoryBuffers, rows: Tensor, start: int, window: range) -> None:
+    queries, keys = rows.tensor_split([buffers.sampled.shape[2]], 2)
+    buffers.keys[start : start + len(rows)] = keys
+    buffers.key_sums.add_(keys.sum(0, dtype=torch.float64))
     for i, position in enumerate(sample_positions(window.start, window.stop)):
         if start <= position < start + len(rows):
-            kept.sampled[i] = queries[position - start]
-    if kept.grams is not None:
+            buffers.sampled[i] = queries[position - start]
+    if buffers.grams is not None:
         upper, _ = _triangle(rows.shape[-1], rows.device)
-        kept.grams.add_(add_gram(rows.movedim(0, -2)).flatten(-2)[..., upper])
+        buffers.grams.add_(add_gram(rows.movedim(0, -2)).flatten(-2)[..., upper])
 
 
 def unpack(triangles: Tensor, dim: int) -> Tensor:
@@ -59,14 +59,25 @@ def _triangle(dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return (rows * dim + columns).to(device), places.to(device)
 
 
-def absorb_triton(kept: Kept, rows: Tensor, start: int, window: range) -> None:
+def absorb_triton(buffers: HistoryBuffers, rows: Tensor, start: int, window: range) -> None:
     n, layers, heads, dim = rows.shape
     tile = min(TILE, block_for(dim))
-    across = 0 if kept.grams is None else triton.cdiv(dim, tile)
-    grams = kept.grams if across else kept.key_sums  # unread; None would compile a second kernel
+    across = 0 if buffers.grams is None else triton.cdiv(dim, tile)
+    grams = (
+        buffers.grams if across else buffers.key_sums
+    )  # unread; None would compile a second kernel
     _absorb[layers * heads, 1 + across * (across + 1) // 2](
-        *(rows.contiguous(), *kept[:3], grams, n, start, window.start, len(window)),
-        *(layers, heads, kept.sampled.shape[2], dim, block_for(dim), tile, ROWS, SAMPLED_QUERIES),
+        *(rows.contiguous(), *buffers[:3], grams, n, start, window.start, len(window)),
+        *(
+            layers,
+            heads,
+            buffers.sampled.shape[2],
+            dim,
+            block_for(dim),
+            tile,
+            ROWS,
+            SAMPLED_QUERIES,
+        ),
     )
 
 

@@ -24,15 +24,15 @@ MIN_COLLISIONS = 2
 TABLES_AT_ONCE = 8
 
 
-class Seen(NamedTuple):
+class SampledAttention(NamedTuple):
     retrieved: Tensor  # how many keys hashing finds, [batch, layers, heads, queries]
     mass: Tensor  # the true attention on those
     shallow_logits: Tensor  # of the shallowest layer, over its heads: [batch, queries, length]
 
 
-def see_triton(
+def attend_sampled_triton(
     heads: Heads, queries: Tensor, distances: Tensor, keys: Sequence[Tensor], centres: Tensor
-) -> Seen:
+) -> SampledAttention:
     """The arguments are those of `Windows`, but `keys` are each history's own."""
     batch, layers, count, n, dim = queries.shape
     device, length, block_d = queries.device, distances.shape[-1], block_for(dim)
@@ -48,7 +48,7 @@ def see_triton(
     parts = centres.new_full((3, batch, layers, 4 * quads, n, blocks), -torch.inf)
     shallow = centres.new_empty((batch, quads, n, length))
     slopes = heads.alibi_slopes and constant(heads.alibi_slopes, device).float()[:, order]
-    _see[len(signs), blocks](
+    _attend_sampled[len(signs), blocks](
         *(addresses(keys), centres, key_heads, grouped, distances[:, :, 0].contiguous()),
         *(constant(heads.scales, device), heads.soft_caps and constant(heads.soft_caps, device)),
         *(slopes, shares, planes, signs, parts, shallow, length, heads.shallowest),
@@ -62,7 +62,7 @@ def see_triton(
     if heads.sinks:
         everything = everything.logaddexp(constant(heads.sinks, device)[:, :, None])
     logits = (shallow.sum(1) / count).masked_fill_(distances < 0, -torch.inf)
-    return Seen(parts[2].clamp(min=0).sum(-1), (found - everything).exp(), logits)
+    return SampledAttention(parts[2].clamp(min=0).sum(-1), (found - everything).exp(), logits)
 
 
 @lru_cache(16)
@@ -108,7 +108,7 @@ def _hash_queries(
 
 
 @triton.jit(do_not_specialize=["longest", "shallowest"])
-def _see(
+def _attend_sampled(
     table: tl.tensor, centres: tl.tensor, key_heads: tl.tensor, queries: tl.tensor,
     positions: tl.tensor, scales: tl.tensor, caps: tl.tensor, slopes: tl.tensor, shares: tl.tensor,
     planes: tl.tensor, signs: tl.tensor, parts: tl.tensor, shallow: tl.tensor,

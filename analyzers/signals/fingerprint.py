@@ -16,7 +16,7 @@ EPSILON = 1e-9
 
 
 def measure(windows: Windows) -> dict[str, Tensor]:
-    each = fingerprints(windows.seen.shallow_logits, windows.distances + 1)
+    each = fingerprints(windows.sampled_attention.shallow_logits, windows.distances + 1)
     fingerprint = windows.mean_over_queries(each.mT)
     previous = windows.recall("fingerprint", torch.full_like(fingerprint[0], torch.nan))
     windows.remember("fingerprint", fingerprint)

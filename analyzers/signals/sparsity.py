@@ -11,6 +11,8 @@ SIGNALS = (Signal("lsh.fraction", "mean"), Signal("lsh.mass", "mean"))
 def measure(windows: Windows) -> dict[str, Tensor]:
     visible = windows.distances[:, None, None, :, 0] + 1
     return {
-        "lsh.fraction": windows.mean_over_queries(windows.seen.retrieved / visible).clamp(max=1),
-        "lsh.mass": windows.mean_over_queries(windows.seen.mass).clamp(max=1),
+        "lsh.fraction": windows.mean_over_queries(
+            windows.sampled_attention.retrieved / visible
+        ).clamp(max=1),
+        "lsh.mass": windows.mean_over_queries(windows.sampled_attention.mass).clamp(max=1),
     }

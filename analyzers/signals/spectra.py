@@ -48,7 +48,7 @@ def trend_name(slope: float) -> str | None:
 def _values(windows: Windows, rank: int) -> Tensor:
     """[batch, layers, heads, rank] in float64."""
     heads, histories = windows.heads, windows.histories
-    grams = [history.kept.grams for history in histories if history.kept.grams is not None]
+    grams = [history.buffers.grams for history in histories if history.buffers.grams is not None]
     if not grams:
         key_index = to_device(heads.key_index, windows.device)
         return torch.stack([_iterate(history, key_index, rank) for history in histories])

@@ -13,8 +13,8 @@ from ray import serve
 
 from pipelines.actors import metrics, tracing
 from pipelines.actors.leases import Leases
-from pipelines.actors.watchdog import lifeline
-from pipelines.analysis.analysis import Analysis, Outcome
+from pipelines.actors.watchdog import die_if_stalled
+from pipelines.analysis.analysis import Analysis, AnalysisResult
 from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import Layout
 
@@ -50,7 +50,7 @@ class Analyzer:
         state.set_function(lambda: self.analysis.nbytes)
         held = Gauge("headwatch_analyzer_sequences", "Sequences with a history here")
         held.set_function(lambda: len(self.analysis.histories))
-        self.lifeline = asyncio.create_task(lifeline())
+        self.stall_guard = asyncio.create_task(die_if_stalled())
 
     async def ping(self, live: list[str], layout: str | None = None) -> str | None:
         """Returns its name, once it is ready for rows of that layout.
@@ -87,7 +87,7 @@ class Analyzer:
         snapshots: list[ray.ObjectRef],
         ended: list[str],
         pieces: dict[str, ray.ObjectRef] | None = None,
-    ) -> Outcome | None:
+    ) -> AnalysisResult | None:
         """Analyze at most one snapshot, after forgetting the `ended`. None if `name` is another's.
 
         The snapshot comes in a list so that Serve passes its reference on unopened. `pieces` has
@@ -104,25 +104,25 @@ class Analyzer:
 
     def _analyze(
         self, snapshot: pa.Table | None, shared: dict[str, pa.Buffer], ended: list[str]
-    ) -> Outcome:
+    ) -> AnalysisResult:
         self.analysis.release(ended)
         if snapshot is None:
-            return Outcome()
+            return AnalysisResult()
         started, self.busy_since = time.time_ns(), time.monotonic()
         names, steps, spans = (snapshot[c].to_pylist() for c in ("sequence", "step", "traceparent"))
         parents = dict(zip(zip(names, steps, strict=True), spans, strict=True))
         try:
-            outcome = self.analysis.analyze(snapshot, shared)
+            result = self.analysis.analyze(snapshot, shared)
         except torch.OutOfMemoryError:
             self.analysis.release(names)
-            return Outcome(failures=dict.fromkeys(names, "overloaded"))
+            return AnalysisResult(failures=dict.fromkeys(names, "overloaded"))
         finally:
             self.busy_since = None
-        for finding in outcome.findings:
+        for finding in result.findings:
             attributes = {"step": finding.step, "length": finding.length, **finding.signals}
             parent = parents[finding.sequence, finding.step]
             self.tracing.record("headwatch.analyze", parent, started, attributes)
-        return outcome
+        return result
 
     def __del__(self) -> None:
         self.tracing.flush()

@@ -16,7 +16,7 @@ from analyzers import SIGNALS
 from pipelines.actors import metrics, tracing
 from pipelines.actors.leases import Leases
 from pipelines.actors.memory_kills import watch_memory_kills
-from pipelines.actors.watchdog import lifeline
+from pipelines.actors.watchdog import die_if_stalled
 from pipelines.formats.finding import Finding
 from pipelines.log import logger
 from pipelines.policy.report import ACTIONS, Action, Reason, Report, Status, Subject
@@ -55,7 +55,7 @@ class Verdict:
 FAILED = Verdict("unchecked", "allow", reason="internal_error")  # says nothing of the sequence
 
 
-class Judge:
+class PolicyActor:
     def __init__(
         self,
         policy: Policy,
@@ -90,7 +90,7 @@ class Judge:
         self._count_rules(policy)  # and no more: only a replica's copy has the profile's thresholds
         metrics.serve_metrics(endpoint, peers, self.scores)
         watch_memory_kills()  # on a cluster there may be no command to do it
-        self.lifeline = asyncio.create_task(lifeline())
+        self.stall_guard = asyncio.create_task(die_if_stalled())
 
     def _count_rules(self, policy: Policy) -> None:
         for rule in policy.rules:

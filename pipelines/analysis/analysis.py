@@ -11,12 +11,12 @@ import pyarrow as pa
 import torch
 
 from analyzers import ANALYZERS, DETECTORS
-from analyzers.attention_tokens import Top
+from analyzers.attention_tokens import TopKeys
 from analyzers.detectors.detector import Detector, Weights
 from analyzers.heads import Heads
 from analyzers.windows import History, Windows
 from pipelines.analysis.loader import Loader
-from pipelines.formats.entries import Ask, Entry, search, write_entries
+from pipelines.formats.entries import Entry, EntryRequest, search, write_entries
 from pipelines.formats.finding import Finding
 from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import Layout, Segment, as_buffer, decode, encode
@@ -31,7 +31,7 @@ WARM_UP = "warm-up"
 
 
 @dataclass
-class Outcome:
+class AnalysisResult:
     findings: list[Finding] = field(default_factory=list)
     failures: dict[str, Reason] = field(default_factory=dict)  # these sequences are forgotten
     entries: dict[str, list[Entry]] = field(default_factory=dict)  # attention tokens
@@ -73,59 +73,63 @@ class Analysis:
             self.nbytes -= self.sizes.pop(sequence, 0)
 
     @torch.inference_mode()
-    def analyze(self, snapshot: pa.Table, shared: Mapping[str, pa.Buffer] | None = None) -> Outcome:
+    def analyze(
+        self, snapshot: pa.Table, shared: Mapping[str, pa.Buffer] | None = None
+    ) -> AnalysisResult:
         """A finding for each window that the snapshot completes, in order within a sequence.
 
         `shared` has the rows of the segments that only name theirs.
         """
-        layout, outcome = Layout.from_schema(snapshot.schema), Outcome()
+        layout, result = Layout.from_schema(snapshot.schema), AnalysisResult()
         segments = decode(snapshot)
         if shared:
             segments = [replace(s, rows=shared[s.shared]) if s.shared else s for s in segments]
         segments = [s for s in segments if s.rows is None or s.rows.size]
         if not segments:
-            return outcome
-        outcome.profile = self.profile.hash if self.profile and self._detectors(layout) else None
+            return result
+        result.profile = self.profile.hash if self.profile and self._detectors(layout) else None
         ended: list[str] = []
-        searches: list[tuple[str, Ask, Top]] = []
+        searches: list[tuple[str, EntryRequest, TopKeys]] = []
         for segment, rows in zip(segments, self.loader.load(layout, segments), strict=True):
             sequence = segment.sequence
             if sequence in ended:  # its next window has begun
-                self._end_windows(layout, ended, outcome)
+                self._end_windows(layout, ended, result)
                 ended = []
-            if sequence in outcome.failures:
+            if sequence in result.failures:
                 continue
-            with self._alone(sequence, outcome):
+            with self._alone(sequence, result):
                 if reason := rows if isinstance(rows, str) else self._append(layout, segment, rows):
-                    self._fail(sequence, reason, outcome)
+                    self._fail(sequence, reason, result)
                     continue
                 if segment.ask and not isinstance(rows, str):
-                    ask = Ask.model_validate_json(segment.ask)
-                    searches.append((sequence, ask, search(ask, self.histories[sequence], rows)))
+                    request = EntryRequest.model_validate_json(segment.ask)
+                    searches.append(
+                        (sequence, request, search(request, self.histories[sequence], rows))
+                    )
                 if self.histories[sequence].length == segment.length:
                     ended.append(sequence)
-        self._end_windows(layout, ended, outcome)
+        self._end_windows(layout, ended, result)
         fetched = iter(self._fetch([tensor for *_, top in searches for tensor in top]))
-        for sequence, ask, top in searches:
-            top = Top(*islice(fetched, len(top)))
-            with self._alone(sequence, outcome):
-                entries = write_entries(ask, layout.heads.layers, top)
-                outcome.entries.setdefault(sequence, []).extend(entries)
-        return outcome
+        for sequence, request, top in searches:
+            top = TopKeys(*islice(fetched, len(top)))
+            with self._alone(sequence, result):
+                entries = write_entries(request, layout.heads.layers, top)
+                result.entries.setdefault(sequence, []).extend(entries)
+        return result
 
     @contextmanager
-    def _alone(self, sequence: str, outcome: Outcome) -> Iterator[None]:
+    def _alone(self, sequence: str, result: AnalysisResult) -> Iterator[None]:
         """An error in the block fails this sequence, and no other of the snapshot."""
         try:
             yield
         except torch.OutOfMemoryError:
-            self._fail(sequence, "overloaded", outcome)
+            self._fail(sequence, "overloaded", result)
         except Exception:
             logger.exception("The analysis failed on sequence %s", sequence)
-            self._fail(sequence, "internal_error", outcome)
+            self._fail(sequence, "internal_error", result)
 
-    def _fail(self, sequence: str, reason: Reason, outcome: Outcome) -> None:
-        outcome.failures[sequence] = reason
+    def _fail(self, sequence: str, reason: Reason, result: AnalysisResult) -> None:
+        result.failures[sequence] = reason
         self.release([sequence])
 
     def warm_up(self, layout: Layout) -> None:
@@ -170,19 +174,19 @@ class Analysis:
     def _detectors(self, layout: Layout) -> list[tuple[Detector, Weights]]:
         return self.fitted if self.profile and self.profile.fits(layout) else []
 
-    def _end_windows(self, layout: Layout, sequences: list[str], outcome: Outcome) -> None:
+    def _end_windows(self, layout: Layout, sequences: list[str], result: AnalysisResult) -> None:
         """A batch that fails is measured again one by one, from what its histories held before."""
         for batch in self._batches(layout.heads, sequences):
             before = {sequence: dict(self.histories[sequence].tensors) for sequence in batch}
             try:
-                outcome.findings += self._measure(layout, batch)
+                result.findings += self._measure(layout, batch)
                 continue
             except Exception as error:
                 logger.warning("A batch of %d windows has failed: %r", len(batch), error)
             for sequence, tensors in before.items():
                 self.histories[sequence].tensors = tensors
-                with self._alone(sequence, outcome):
-                    outcome.findings += self._measure(layout, [sequence])
+                with self._alone(sequence, result):
+                    result.findings += self._measure(layout, [sequence])
 
     def _measure(self, layout: Layout, batch: list[str]) -> list[Finding]:
         heads, findings = layout.heads, []

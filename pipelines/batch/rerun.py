@@ -54,12 +54,12 @@ class Rerun:
         # What went unchecked then lacks rows now.
         findings, reason = [], sequence.report.get("reason")
         for segment in sequence.segments:
-            outcome = analysis.analyze(encode(schema, [segment]))
-            for finding in outcome.findings:
+            result = analysis.analyze(encode(schema, [segment]))
+            for finding in result.findings:
                 report.judge(finding)
                 findings.append(finding)
-            reason = None if report.stopped else outcome.failures.get(segment.sequence, reason)
-            if report.stopped or outcome.failures:
+            reason = None if report.stopped else result.failures.get(segment.sequence, reason)
+            if report.stopped or result.failures:
                 break
         reason = reason or (None if report.stopped else report.subject.unchecked_by(policy))
         failed_closed = policy.blocks_unchecked and reason not in (None, "cancelled")

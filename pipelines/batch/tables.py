@@ -98,11 +98,11 @@ class Writer:
 @contextmanager
 def writing(folder: Folder) -> Iterator[Writer]:
     """The files of an earlier run stay as they are until this one is complete."""
-    with folder.staging() as drafts, ExitStack() as stack:
-        files = {REPORTS: stack.enter_context((drafts / REPORTS).open("wb"))}
+    with folder.staging() as staging, ExitStack() as stack:
+        files = {REPORTS: stack.enter_context((staging / REPORTS).open("wb"))}
         for name, columns in TABLES.items():
             files[name] = stack.enter_context(
-                pq.ParquetWriter(drafts / FILES[name], pa.schema(columns))
+                pq.ParquetWriter(staging / FILES[name], pa.schema(columns))
             )
         yield (writer := Writer(files))
         writer.flush()

@@ -9,7 +9,7 @@ import orjson
 import torch
 from pydantic import BaseModel
 
-from analyzers.attention_tokens import Bias, Top, top_tokens
+from analyzers.attention_tokens import Bias, TopKeys, top_tokens
 from analyzers.heads import to_device
 from analyzers.signals.fingerprint import manifold
 from analyzers.windows import History
@@ -17,7 +17,7 @@ from analyzers.windows import History
 ZONES = {"local_mass": "syntax_floor", "mid_mass": "semantic_bridge", "long_mass": "long_range"}
 
 
-class Ask(BaseModel):
+class EntryRequest(BaseModel):
     """The entries that are wanted of a segment. It travels with the rows, as JSON."""
 
     prompt_length: int
@@ -36,30 +36,30 @@ class Entry(NamedTuple):
     fingerprint: dict[str, Any] | None  # in fingerprint mode, what a sidecar gets
 
 
-def search(ask: Ask, history: History, rows: torch.Tensor) -> Top:
+def search(request: EntryRequest, history: History, rows: torch.Tensor) -> TopKeys:
     """`rows` are the last that `history` has taken."""
-    at = [ask.prompt_length + step - 1 for step in ask.phases]
+    at = [request.prompt_length + step - 1 for step in request.phases]
     places = to_device(at, rows.device) - (history.length - len(rows))
     queries, keys = history.heads.split(rows)[0][places], history.tensors["keys"]
-    options = ask.top_k, ask.heads, ask.window, ask.biases
+    options = request.top_k, request.heads, request.window, request.biases
     return top_tokens(history.heads, queries, at, keys, *options)
 
 
-def write_entries(ask: Ask, watched: tuple[int, ...], top: Top) -> Iterator[Entry]:
+def write_entries(request: EntryRequest, watched: tuple[int, ...], top: TopKeys) -> Iterator[Entry]:
     positions, logits, scores, probs, normaliser, fingerprint = (each.numpy() for each in top)
     masses = np.exp(logits - normaliser[..., None]).sum(-1).clip(max=1)
-    places = {layer: watched.index(layer) for layer in ask.layers}
-    shallowest, deepest = ask.layers[0], ask.layers[-1]
-    for n, (step, phase) in enumerate(ask.phases.items()):
+    places = {layer: watched.index(layer) for layer in request.layers}
+    shallowest, deepest = request.layers[0], request.layers[-1]
+    for n, (step, phase) in enumerate(request.phases.items()):
         entry: dict[str, Any] = {"schema_version": 1, "think_phase": phase}
-        length, message = ask.prompt_length + step, None
-        if ask.fingerprint_mode:
+        length, message = request.prompt_length + step, None
+        if request.fingerprint_mode:
             numbers = fingerprint[places[shallowest], n].tolist()
             entry |= {"mode": "fingerprint", "step": step, "fingerprint": numbers}
             entry["manifold"] = manifold(numbers)
             message = {"vector": numbers, "manifold": entry["manifold"]}
         else:
-            k = min(ask.top_k, ask.window or length, length)
+            k = min(request.top_k, request.window or length, length)
             layers = {
                 str(layer): {
                     "token_positions": positions[i, n, :k],

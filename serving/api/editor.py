@@ -10,7 +10,7 @@ from starlette.types import Message, Send
 from serving.api.request import WatchedRequest
 
 
-class Editor:
+class ResponseEditor:
     """An ASGI `send`. `edit` changes each payload in place, and is told if it is streamed.
 
     `follow` gives the payloads to stream after one, which has been sent by then.

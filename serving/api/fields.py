@@ -17,7 +17,7 @@ MAX_SPANS = 10_000
 SPANS_FORM = f'a list of up to {MAX_SPANS} such as {{"message": 1, "start": 40, "end": 900}}'
 
 
-class Fields(BaseModel):
+class RequestFields(BaseModel):
     return_monitor: bool | None = None
     use_beam_search: bool | None = None
     background: bool | None = None
@@ -75,12 +75,12 @@ def has_extras(path: str) -> bool:
     return path.endswith("/completions")
 
 
-def read_fields(data: dict[str, Any], path: str, policy: Policy) -> Fields:
+def read_fields(data: dict[str, Any], path: str, policy: Policy) -> RequestFields:
     for name in data.keys() - OURS:  # vLLM would pass over it without a word
         if meant := OURS_FOLDED.get(_fold(name)):
             raise Refusal(400, f"Unknown field {name[:100]}: did you mean {meant}?", meant)
     try:
-        fields = Fields.model_validate(data)
+        fields = RequestFields.model_validate(data)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         forms = {"untrusted_spans": SPANS_FORM, "structured_outputs": "an object"}
@@ -103,7 +103,7 @@ def read_fields(data: dict[str, Any], path: str, policy: Policy) -> Fields:
     return fields
 
 
-def _refuse_hiding(fields: Fields, policy: Policy) -> None:
+def _refuse_hiding(fields: RequestFields, policy: Policy) -> None:
     """Fields that would put text before the model where the rules do not look."""
     if fields.untrusted_spans is not None and not policy.allow_untrusted_spans:
         message = "In enforce mode untrusted_spans needs allow_untrusted_spans in the policy."

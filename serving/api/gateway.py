@@ -12,14 +12,14 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serving.api.body import BodyReader, check_id_headers
-from serving.api.editor import Editor, name_refusal
+from serving.api.editor import ResponseEditor, name_refusal
 from serving.api.fields import read_fields
 from serving.api.inspector import PAGES
 from serving.api.keys import Keys
 from serving.api.limits import Limits, send_in_time
 from serving.api.monitor import add_reports
 from serving.api.request import CURRENT, WatchedRequest
-from serving.attention.options import Offer
+from serving.attention.options import AttentionSupport
 from serving.attention.responses import add_entries, add_texts, entries_chunks
 from serving.refusal import Refusal, in_callers_shape
 from serving.relay.relay import Relay
@@ -54,7 +54,7 @@ class Gateway:
         relay: Relay,
         tracer: Tracer,
         model: str,
-        offer: Offer,
+        attention_support: AttentionSupport,
     ) -> None:
         self.app = app
         self.keys = keys
@@ -64,7 +64,7 @@ class Gateway:
         self.relay = relay
         self.tracer = tracer
         self.model = model
-        self.offer = offer
+        self.attention_support = attention_support
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
@@ -94,7 +94,7 @@ class Gateway:
                 data = self.reader.read(body, path)
                 if path in TOKENIZING and data.get("return_texts"):
                     tokenizer = scope["app"].state.engine_client.renderer.tokenizer
-                    answer = Editor(answer, partial(add_texts, tokenizer, data))
+                    answer = ResponseEditor(answer, partial(add_texts, tokenizer, data))
                 route = partial(self._watch, path, data) if watched else self.app
                 await route(scope, reread, answer)
         except Refusal as refusal:
@@ -120,18 +120,22 @@ class Gateway:
             raise Refusal(400, f"{path} cannot show a block, and is not served in enforce mode.")
         if policy.enforces and self.relay.crowded:
             raise self.limits.overloaded("analyzers", "The analyzers are behind.")
-        wishes = self.offer.grant(fields.attention, policy)
+        attention = self.attention_support.resolve(fields.attention, policy)
         self.limits.admit(fields.sequences)
-        terms = fields, policy, self.policy.profile, wishes, bool(self.relay.recorder)
+        terms = fields, policy, self.policy.profile, attention, bool(self.relay.recorder)
         request = WatchedRequest(scope, self.tracer, self.model, *terms)
         # SGLang's whole completions have the field even when it is not asked for.
         whole = path == "/v1/completions" and not fields.stream
-        if wishes.plan or (whole and self.offer.settings.offers_attention_tokens):
-            send = Editor(send, partial(add_entries, request), partial(entries_chunks, request))
+        if attention.entry_options or (
+            whole and self.attention_support.settings.offers_attention_tokens
+        ):
+            send = ResponseEditor(
+                send, partial(add_entries, request), partial(entries_chunks, request)
+            )
         if fields.return_monitor:
-            send = Editor(send, partial(add_reports, request))
+            send = ResponseEditor(send, partial(add_reports, request))
         if policy.enforces and path == "/v1/messages":
-            send = Editor(send, partial(name_refusal, request))
+            send = ResponseEditor(send, partial(name_refusal, request))
         status = None
 
         async def send_on(message: Message) -> None:

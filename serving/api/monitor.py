@@ -12,14 +12,14 @@ from pipelines.errors import suggest
 from pipelines.policy.report import Action, Status
 from serving.api.request import WatchedRequest, severity
 from serving.refusal import Refusal
-from serving.relay.policy_client import Outbox
+from serving.relay.policy_client import PolicyClient
 
 MAX_LISTED = 10_000
 # The stream events that end a response which has no choices.
 LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop", "message-end")
 
 
-def monitor_routes(outbox: Outbox) -> APIRouter:
+def monitor_routes(policy_actor: PolicyClient) -> APIRouter:
     router = APIRouter(prefix="/monitor", dependencies=[Depends(_known_filters)])
 
     @router.get("/requests")
@@ -42,7 +42,7 @@ def monitor_routes(outbox: Outbox) -> APIRouter:
 
     async def answer(method: str, *args: Any) -> Response:
         try:
-            if reports := await outbox.read(method, *args):
+            if reports := await policy_actor.read(method, *args):
                 return Response(reports, media_type="application/json")
         except Refusal as refusal:
             return refusal.response()

@@ -15,9 +15,9 @@ from pipelines.actors.policy_actor import Verdict
 from pipelines.formats.profile import Profile
 from pipelines.policy.report import ACTIONS, STATUSES, Subject
 from pipelines.policy.rules import Policy
-from serving.api.fields import Fields
+from serving.api.fields import RequestFields
 from serving.api.span import end_span, start_span
-from serving.attention.options import Wishes
+from serving.attention.options import AttentionOptions
 from serving.prompts.untrusted import Trust
 from serving.relay.sequence import Sequence
 
@@ -35,10 +35,10 @@ class WatchedRequest:
         scope: Scope,
         tracer: Tracer,
         model: str,
-        fields: Fields,
+        fields: RequestFields,
         policy: Policy,
         profile: Profile | None,
-        wishes: Wishes,
+        attention: AttentionOptions,
         recorded: bool = False,
     ) -> None:
         self.id = uuid.uuid4().hex
@@ -53,10 +53,10 @@ class WatchedRequest:
         if profile or recorded:
             spans = fields.untrusted_spans or ()
             self.trust = Trust(policy.untrusted_roles, spans, policy.allow_untrusted_spans)
-        self.watch_calls: Callable[..., Any] | None = None  # if a block could cut a call
-        self.plan, self.biases, self.steerable = wishes
+        self.new_call_detector: Callable[..., Any] | None = None  # if a block could cut a call
+        self.entry_options, self.biases, self.steerable = attention
         self.wants_reports = bool(fields.return_monitor)
-        # Responses knows one way to be incomplete. `serving.engine.frontend.server` corrects its reason.
+        # vLLM makes a Response incomplete only for "length". The frontend then corrects the reason.
         responses = scope["path"].endswith("/v1/responses")
         self.blocked_finish_reason = "length" if responses else "content_filter"
         self.choices = 0

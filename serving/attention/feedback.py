@@ -16,7 +16,7 @@ from ray import serve
 
 from pipelines.actors import metrics
 from pipelines.actors.calls import ask_all
-from pipelines.actors.watchdog import lifeline
+from pipelines.actors.watchdog import die_if_stalled
 from serving.attention.options import Biases, Whole
 
 BATCH = 100
@@ -62,7 +62,7 @@ class FeedbackReader:
         self.count = Counter("headwatch_sidecar_feedback", "Messages from the sidecar", ["outcome"])
         for outcome in get_args(Outcome):
             self.count.labels(outcome)
-        self.tasks = asyncio.create_task(self._run()), asyncio.create_task(lifeline())
+        self.tasks = asyncio.create_task(self._run()), asyncio.create_task(die_if_stalled())
 
     async def metrics(self) -> list[Metric]:
         return metrics.collect()

@@ -59,7 +59,7 @@ def read_attention_fields(data: dict[str, Any]) -> AttentionFields:
 
 
 @dataclass(frozen=True)
-class Plan:
+class EntryOptions:
     """What one sequence records. A sidecar can replace it."""
 
     top_k: int
@@ -73,14 +73,14 @@ class Plan:
     fingerprint_max_steps: int
 
 
-class Wishes(NamedTuple):
-    plan: Plan | None
+class AttentionOptions(NamedTuple):
+    entry_options: EntryOptions | None
     biases: list[Bias]
     steerable: bool  # it has biases, or a sidecar may add some
 
 
 @dataclass
-class Offer:
+class AttentionSupport:
     settings: Settings
     layers: tuple[int, ...]  # these two are the watched ones
     heads: tuple[int, ...]
@@ -91,12 +91,15 @@ class Offer:
     def layer(self, number: int) -> int:
         return number + self.layer_count if number < 0 else number
 
-    def grant(self, fields: AttentionFields, policy: Policy) -> Wishes:
-        plan, biases = self._plan(fields), self.biases(fields.attention_biases, policy)
-        heard = plan and self.settings.feedback_url and self._may_bias(policy)
-        return Wishes(plan, biases, bool(biases or heard))
+    def resolve(self, fields: AttentionFields, policy: Policy) -> AttentionOptions:
+        entry_options, biases = (
+            self._entry_options(fields),
+            self.biases(fields.attention_biases, policy),
+        )
+        heard = entry_options and self.settings.feedback_url and self._may_bias(policy)
+        return AttentionOptions(entry_options, biases, bool(biases or heard))
 
-    def _plan(self, fields: AttentionFields) -> Plan | None:
+    def _entry_options(self, fields: AttentionFields) -> EntryOptions | None:
         if not fields.return_attention_tokens:
             return None
         settings = self.settings
@@ -112,7 +115,7 @@ class Offer:
             layers = _among(name, "layer", [*map(self.layer, given)], self.layers) or layers
         given = fields.attention_capture_head_ids or []
         mode = fields.attention_fingerprint_mode
-        return Plan(
+        return EntryOptions(
             top_k=fields.top_k_attention or settings.attention_tokens_top_k,
             layers=layers,
             heads=_among("attention_capture_head_ids", "head", given, self.heads) or self.heads,

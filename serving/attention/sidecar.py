@@ -11,11 +11,11 @@ from prometheus_client import Counter
 from pipelines.formats.entries import Entry
 from pipelines.policy.report import Subject
 from serving.attention.feedback import Feedback, Outcome, connect
-from serving.attention.options import MAX_BIASES, Offer
+from serving.attention.options import MAX_BIASES, AttentionSupport
 from serving.refusal import Refusal
 from serving.relay.sequence import Sequence
 
-PLAN_FIELDS = {"stride", "max_entries", "fingerprint_max_steps", "fingerprint_mode"}
+OPTION_FIELDS = {"stride", "max_entries", "fingerprint_max_steps", "fingerprint_mode"}
 
 
 class Fingerprints:
@@ -36,7 +36,7 @@ class Fingerprints:
 
 
 async def take_feedback(
-    batch: list[Feedback], sequences: Iterable[Sequence], offer: Offer
+    batch: list[Feedback], sequences: Iterable[Sequence], support: AttentionSupport
 ) -> dict[int, Outcome]:
     """By place in the batch, for those messages whose request runs here."""
     running = defaultdict(list)
@@ -44,30 +44,30 @@ async def take_feedback(
         if (sequence.attention or sequence.biases) and not sequence.finished:
             running[sequence.subject.id].append(sequence)
     return {
-        place: await _apply(feedback, sequence, offer)
+        place: await _apply(feedback, sequence, support)
         for place, feedback in enumerate(batch)
         for sequence in running[feedback.request_id]
     }
 
 
-async def _apply(feedback: Feedback, sequence: Sequence, offer: Offer) -> Outcome:
+async def _apply(feedback: Feedback, sequence: Sequence, support: AttentionSupport) -> Outcome:
     """It is `ignored` if any part is. The other parts still apply."""
     if feedback.seq is not None:
         if feedback.seq <= sequence.feedback_seq:
             return "stale"
         sequence.feedback_seq = feedback.seq
-    asked = {offer.layer(number) for number in feedback.layers or ()}
-    whole = asked <= set(offer.layers)
+    asked = {support.layer(number) for number in feedback.layers or ()}
+    whole = asked <= set(support.layers)
     if log := sequence.attention:
-        log.plan = replace(
-            log.plan,
-            layers=tuple(n for n in offer.layers if n in asked) or log.plan.layers,
-            **feedback.model_dump(include=PLAN_FIELDS, exclude_none=True),
+        log.options = replace(
+            log.options,
+            layers=tuple(n for n in support.layers if n in asked) or log.options.layers,
+            **feedback.model_dump(include=OPTION_FIELDS, exclude_none=True),
         )
     biases = []
     for layer, values in (feedback.biases or {}).items():
         try:
-            biases += offer.biases({layer: values}, sequence.policy)
+            biases += support.biases({layer: values}, sequence.policy)
         except Refusal:
             whole = False
     # A sidecar may send its whole set each time, and can give one layer by two numbers.

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 CAPTURE_VARIABLE = "_HEADWATCH_CAPTURE"
 
 
-class Capture(BaseModel, frozen=True):
+class CaptureConfig(BaseModel, frozen=True):
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     interval: int

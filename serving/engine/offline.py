@@ -23,7 +23,7 @@ from vllm.v1.executor import Executor
 from analyzers.detectors.syntax import TRUSTED
 from pipelines.errors import UserError
 from pipelines.formats.snapshot import Layout, Segment
-from serving.engine.capture import CAPTURE_VARIABLE, Capture
+from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.config import configure
 from serving.engine.frontend.rendering import speller_of
 from serving.engine.worker.memory import shadow_budget
@@ -137,17 +137,17 @@ class OfflineEngine(ExitStack):
                 tokens[output.request_id] += output.outputs[0].token_ids
         self.engine.step()  # the worker learns that they have ended, and says if rows were lost
         backlogs: dict[str, Backlog] = defaultdict(Backlog)
-        joint = self.joint.result()
+        merger = self.merger.result()
         for sequence, token_ids in tokens.items():
             backlog, rows = backlogs[sequence], []
             while backlog.cut < len(token_ids) - 1:
-                stop = min(backlog.reach(joint.row_bytes), len(token_ids) - 1)
+                stop = min(backlog.reach(merger.row_bytes), len(token_ids) - 1)
                 if stop > backlog.cut:
-                    parts = backlog.take(stop, joint.row_bytes)
-                    rows.append(joint.layout.tensor(joint.join(parts)))
+                    parts = backlog.take(stop, merger.row_bytes)
+                    rows.append(merger.layout.tensor(merger.join(parts)))
                 else:
                     self._receive(backlogs)
-            yield Captured(joint.layout, token_ids, torch.cat(rows))
+            yield Captured(merger.layout, token_ids, torch.cat(rows))
 
     def _receive(self, backlogs: dict[str, Backlog]) -> None:
         rank, batch = self.arrivals.get(timeout=WAIT_SECONDS)
@@ -164,7 +164,7 @@ class OfflineEngine(ExitStack):
         config = self.config
         # Not under TMPDIR, which can be too long for the path of a socket.
         with TemporaryDirectory(prefix="headwatch-", dir="/tmp") as folder:
-            capture = Capture(
+            capture = CaptureConfig(
                 layers=config.layers,
                 heads=config.heads,
                 interval=1,
@@ -173,7 +173,7 @@ class OfflineEngine(ExitStack):
                 folder=Path(folder),
             )
             os.environ[CAPTURE_VARIABLE] = capture.model_dump_json()
-            self.joint = ranks.listen(
+            self.merger = ranks.listen(
                 capture.address, config.ranks, lambda *a: self.arrivals.put(a)
             )
             executor = Executor.get_class(config.vllm)

@@ -1,7 +1,7 @@
 """Which tokens of a prompt are untrusted, and which characters of the request each stands for.
 
-The request is rendered a second time, with the brackets of `serving.prompts.untrusted`. Less those, that is
-the prompt itself, and so nothing has to be searched for.
+The request is rendered a second time, with the brackets of `untrusted.py` around its untrusted
+text. Without the brackets that is the prompt itself, so nothing has to be searched for.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""A replica's calls to the analyzer pool: one lane an analyzer, one snapshot at a time in each."""
+"""A replica's calls to the analyzer pool: one queue an analyzer, one snapshot at a time in each."""
 
 import asyncio
 import time
@@ -14,11 +14,11 @@ from prometheus_client import Gauge
 from ray.exceptions import OutOfMemoryError, RayActorError
 
 from pipelines.actors.calls import answer_of, ask_all
-from pipelines.analysis.analysis import Outcome
+from pipelines.analysis.analysis import AnalysisResult
 from pipelines.formats.snapshot import Segment, encode
 from pipelines.log import logger
 from pipelines.policy.report import Reason
-from serving.transport.ranks import Joint, Parts
+from serving.transport.ranks import RankMerger, RankRows
 
 SNAPSHOT_BYTES = 256 * 2**20  # with each of its pieces once, as the analyzer may have none yet
 OWN_BYTES = SNAPSHOT_BYTES // 2  # without pieces, so that a burst of prompts is stored in stages
@@ -50,13 +50,13 @@ def store(snapshot: pa.Table) -> ray.ObjectRef:
     return ray.put(snapshot.set_column(place, "rows", pa.chunked_array(chunks, rows.type)))
 
 
-class Lane:
-    def __init__(self, pool: "Lanes", name: str) -> None:
-        self.pool = pool
+class AnalyzerQueue:
+    def __init__(self, client: "AnalyzerClient", name: str) -> None:
+        self.client = client
         self.name = name
-        self.handle = pool.handle.options(session_id=name)
+        self.handle = client.handle.options(session_id=name)
         self.sequences: set[str] = set()  # those whose history is at this analyzer
-        self.queue: list[Segment] = []
+        self.segments: list[Segment] = []
         self.ended: list[str] = []
         # The sequences of each snapshot on its way. What it brings of a released one is void: that
         # may follow a window whose finding was lost.
@@ -69,14 +69,14 @@ class Lane:
 
     def put(self, segment: Segment) -> None:
         self.sequences.add(segment.sequence)
-        self.queue.append(segment)
+        self.segments.append(segment)
         self.nbytes += own_size(segment)
         self._gather()
 
     def release(self, sequence: str) -> None:
         self.sequences.remove(sequence)
-        self.nbytes -= sum(own_size(s) for s in self.queue if s.sequence == sequence)
-        self.queue = [segment for segment in self.queue if segment.sequence != sequence]
+        self.nbytes -= sum(own_size(s) for s in self.segments if s.sequence == sequence)
+        self.segments = [segment for segment in self.segments if segment.sequence != sequence]
         for names in self.awaited:
             names.discard(sequence)
         self.ended.append(sequence)
@@ -104,39 +104,41 @@ class Lane:
                 await asyncio.wait([stored])
                 await self.calling.acquire()
             try:
-                outcome = await self._call(*await stored, ended)
+                result = await self._call(*await stored, ended)
             except RayActorError:
-                outcome = None
+                result = None
             except Exception as error:
                 logger.exception("Analyzer %s failed on a snapshot", self.name)
                 self.ended += ended
                 reason: Reason = "internal_error"
                 if isinstance(error, OSError | OutOfMemoryError):  # the call did not get through
                     reason = "analyzer_lost"
-                outcome = Outcome(failures=dict.fromkeys(names, reason))
+                result = AnalysisResult(failures=dict.fromkeys(names, reason))
             finally:
                 segments.clear()  # ends their claims, though a traceback may keep the list
                 del stored
                 self.calling.release()
-            if outcome is None:
-                return self.pool.remove(self, "is gone")
+            if result is None:
+                return self.client.remove(self, "is gone")
             self.nbytes -= size
-            outcome.keep_only(self.awaited.popleft())
-            self.pool.on_outcome(outcome)
+            result.keep_only(self.awaited.popleft())
+            self.client.on_result(result)
 
-    async def _call(self, snapshots: list, pieces: dict, ended: list[str]) -> Outcome | None:
+    async def _call(self, snapshots: list, pieces: dict, ended: list[str]) -> AnalysisResult | None:
         return await answer_of(self.handle.analyze.remote(self.name, snapshots, ended, pieces))
 
     async def _wait_for_turn(self) -> None:
         await self.wake.wait()
-        if sum(map(own_size, self.queue)) < OWN_BYTES / 2:
+        if sum(map(own_size, self.segments)) < OWN_BYTES / 2:
             async with self.calling:
                 await asyncio.sleep(self.next_call - time.monotonic())
 
     def _take(self) -> tuple[list[Segment], list[str]]:
         count, own, size, named, keys = 0, 0, 0, 0, set()
-        stages = sum(map(own_size, self.queue)) > 1.5 * OWN_BYTES  # a small rest is not worth one
-        for segment in self.queue:
+        stages = (
+            sum(map(own_size, self.segments)) > 1.5 * OWN_BYTES
+        )  # a small rest is not worth one
+        for segment in self.segments:
             if (stages and own >= OWN_BYTES) or size >= SNAPSHOT_BYTES or named >= NAMED_BYTES:
                 break
             own += own_size(segment)
@@ -144,10 +146,10 @@ class Lane:
             named += size_of(segment)
             keys.add(segment.shared)
             count += 1
-        segments, self.queue = self.queue[:count], self.queue[count:]
+        segments, self.segments = self.segments[:count], self.segments[count:]
         ended, self.ended = self.ended, []
         self.next_call = 0.0
-        if not self.queue:
+        if not self.segments:
             self.wake.clear()
         return segments, ended
 
@@ -157,80 +159,82 @@ class Lane:
         """Put the snapshot into Ray's object store, and those of its pieces that are not there."""
         if not segments:
             return [], {}
-        joint, joined, pieces = self.pool.joint, [], {}
+        merger, joined, pieces = self.client.merger, [], {}
         for segment in segments:
-            parts = cast(Parts, segment.rows)
-            joined.append(replace(segment, rows=None if segment.shared else joint.join(parts)))
+            parts = cast(RankRows, segment.rows)
+            joined.append(replace(segment, rows=None if segment.shared else merger.join(parts)))
             if segment.shared:
                 piece = parts.claims[0].piece
-                with piece.storing:  # another lane may be at it
+                with piece.storing:  # another queue may be at it
                     if piece.stored is None:
-                        piece.stored = ray.put(joint.join(parts))
+                        piece.stored = ray.put(merger.join(parts))
                 pieces[segment.shared] = piece.stored
-        return [store(encode(joint.schema, joined))], pieces
+        return [store(encode(merger.schema, joined))], pieces
 
 
-class Lanes:
-    """Follows the pool as analyzers come and go. A sequence stays in its lane until a replay."""
+class AnalyzerClient:
+    """Follows the pool as analyzers come and go. A sequence stays in its queue until a replay."""
 
-    joint: Joint  # known before the first rows
+    merger: RankMerger  # known before the first rows
 
-    def __init__(self, handle: Any, on_outcome: Callable[[Outcome], None]) -> None:
+    def __init__(self, handle: Any, on_result: Callable[[AnalysisResult], None]) -> None:
         # Over gRPC, which Serve's fast path selects, a message could not exceed 4 MiB.
         self.handle = handle.options(_by_reference=True)
-        self.on_outcome = on_outcome
+        self.on_result = on_result
         self.layout: str | None = None  # the joint's, as JSON
-        self.lanes: dict[str, Lane] = {}  # the one that longest had no new sequence is first
-        self.lane_of: dict[str, Lane] = {}
+        self.queues: dict[
+            str, AnalyzerQueue
+        ] = {}  # the one that longest had no new sequence is first
+        self.queue_of: dict[str, AnalyzerQueue] = {}
         self.answering = Gauge("headwatch_analyzers", "Analyzers that answer this replica")
         self.task = asyncio.create_task(self._discover())
 
     @property
     def nbytes(self) -> int:
-        return sum(lane.nbytes for lane in self.lanes.values())
+        return sum(queue.nbytes for queue in self.queues.values())
 
-    async def prepare(self, joint: Joint) -> None:
-        """Wait until the analyzers are ready for its rows. A later one gets a lane once it is."""
-        self.joint, layout = joint, joint.layout.model_dump_json()
+    async def prepare(self, merger: RankMerger) -> None:
+        """Wait until the analyzers are ready for its rows. A later one gets a queue once it is."""
+        self.merger, layout = merger, merger.layout.model_dump_json()
         await ask_all(self.handle, PREPARE_SECONDS, "prepare", layout)
         self.layout = layout
 
     def put(self, segment: Segment) -> None:
-        if segment.start == 0 and self.lanes:
-            first = self.lanes.pop(next(iter(self.lanes)))
-            self.lanes[first.name] = self.lane_of[segment.sequence] = first
-        if lane := self.lane_of.get(segment.sequence):
-            lane.put(segment)
+        if segment.start == 0 and self.queues:
+            first = self.queues.pop(next(iter(self.queues)))
+            self.queues[first.name] = self.queue_of[segment.sequence] = first
+        if queue := self.queue_of.get(segment.sequence):
+            queue.put(segment)
         else:
-            self.on_outcome(Outcome(failures={segment.sequence: "analyzer_lost"}))
+            self.on_result(AnalysisResult(failures={segment.sequence: "analyzer_lost"}))
 
     def release(self, sequence: str) -> None:
-        if lane := self.lane_of.pop(sequence, None):
-            lane.release(sequence)
+        if queue := self.queue_of.pop(sequence, None):
+            queue.release(sequence)
 
-    def remove(self, lane: Lane, why: str) -> None:
-        logger.warning("Analyzer %s %s, with %d sequences", lane.name, why, len(lane.sequences))
-        del self.lanes[lane.name]
-        lane.task.cancel()
-        del lane.task  # its traceback would keep the lane in a cycle, with the rows on their way
-        lane.queue.clear()
-        for sequence in lane.sequences:
-            del self.lane_of[sequence]
-        self.on_outcome(Outcome(failures=dict.fromkeys(lane.sequences, "analyzer_lost")))
+    def remove(self, queue: AnalyzerQueue, why: str) -> None:
+        logger.warning("Analyzer %s %s, with %d sequences", queue.name, why, len(queue.sequences))
+        del self.queues[queue.name]
+        queue.task.cancel()
+        del queue.task  # its traceback would keep the queue in a cycle, with the rows on their way
+        queue.segments.clear()
+        for sequence in queue.sequences:
+            del self.queue_of[sequence]
+        self.on_result(AnalysisResult(failures=dict.fromkeys(queue.sequences, "analyzer_lost")))
 
     def close(self) -> None:
-        for task in (self.task, *(lane.task for lane in self.lanes.values())):
+        for task in (self.task, *(queue.task for queue in self.queues.values())):
             task.cancel()
 
     async def _discover(self) -> None:
         while True:
-            question = "ping", list(self.lane_of), self.layout
+            question = "ping", list(self.queue_of), self.layout
             answers, silent = await ask_all(self.handle, SILENCE_SECONDS, *question)
             names = [name for name in answers if name]
             self.answering.set(len(names))
-            for name in set(names) - self.lanes.keys():
-                self.lanes[name] = Lane(self, name)
+            for name in set(names) - self.queues.keys():
+                self.queues[name] = AnalyzerQueue(self, name)
             if names or not silent:  # with none to turn to, a silent one is still the best hope
-                for name in self.lanes.keys() - set(names):
-                    self.remove(self.lanes[name], "does not answer" if silent else "is gone")
+                for name in self.queues.keys() - set(names):
+                    self.remove(self.queues[name], "does not answer" if silent else "is gone")
             await asyncio.sleep(DISCOVERY_SECONDS)

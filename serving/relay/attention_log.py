@@ -4,18 +4,22 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from analyzers.attention_tokens import Bias
-from pipelines.formats.entries import Ask, Entry
-from serving.attention.options import Plan
+from pipelines.formats.entries import Entry, EntryRequest
+from serving.attention.options import EntryOptions
 
 Tags = dict[str, list[int]]  # the tokens after which each `think_phase` begins
 
 
 class AttentionLog:
     def __init__(
-        self, plan: Plan, tokens: list[int], tags: Tags, on_entry: Callable[[Entry], None]
+        self,
+        options: EntryOptions,
+        tokens: list[int],
+        tags: Tags,
+        on_entry: Callable[[Entry], None],
     ) -> None:
         """`tokens` is the prompt, which its sequence goes on to extend."""
-        self.plan = plan
+        self.options = options
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.tags = tags
@@ -26,24 +30,24 @@ class AttentionLog:
         self._phases = [(-1, "output")]  # each with the position from which it holds
         self._scanned = 0
 
-    def ask(self, stop: int, biases: list[Bias]) -> str | None:
+    def request_entries(self, stop: int, biases: list[Bias]) -> str | None:
         """For the rows up to `stop`, which are about to leave."""
-        plan, last = self.plan, stop - self.prompt_length
-        limit = (plan.fingerprint_mode and plan.fingerprint_max_steps) or last
+        options, last = self.options, stop - self.prompt_length
+        limit = (options.fingerprint_mode and options.fingerprint_max_steps) or last
         steps = [
             step
             for step in range(self._passed + 1, min(last, limit) + 1)
-            if step % plan.stride == 0 or (step == 1 and plan.first_step)
+            if step % options.stride == 0 or (step == 1 and options.first_step)
         ]
-        steps = steps[: max(0, plan.max_entries - self._asked)] if plan.max_entries else steps
+        steps = steps[: max(0, options.max_entries - self._asked)] if options.max_entries else steps
         self._asked, self._passed = self._asked + len(steps), max(self._passed, last)
         if not steps:
             return None
-        return Ask(
+        return EntryRequest(
             prompt_length=self.prompt_length,
             phases={step: self._phase(self.prompt_length + step) for step in steps},
-            biases=[] if plan.fingerprint_mode else biases,
-            **vars(plan),
+            biases=[] if options.fingerprint_mode else biases,
+            **vars(options),
         ).model_dump_json()
 
     def take(self, entries: list[Entry]) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from serving.transport.pieces import Claim
-from serving.transport.ranks import Parts
+from serving.transport.ranks import RankRows
 
 
 class Run(NamedTuple):
@@ -43,9 +43,9 @@ class Backlog:
             self.nbytes -= runs.pop(0).own_bytes
         return self.cut
 
-    def take(self, stop: int, row_bytes: tuple[int, ...]) -> Parts:
+    def take(self, stop: int, row_bytes: tuple[int, ...]) -> RankRows:
         """The rows from `cut` to `stop`, which is within reach. Only a whole piece is shared."""
-        parts, claims = Parts(), []
+        parts, claims = RankRows(), []
         for rank, size in enumerate(row_bytes):
             start, rows, claim = run = self.runs[rank].pop(0)
             self.nbytes -= run.own_bytes

@@ -20,9 +20,9 @@ SILENCE_SECONDS = 3  # Serve holds a call to a dead actor until its successor ha
 PING_SECONDS = 1  # so that `answering` is true to life without traffic too
 
 
-class Outbox:
-    def __init__(self, judge: Any) -> None:
-        self.judge = judge
+class PolicyClient:
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
         self.waiting: list[tuple[Update, asyncio.Future[Verdict | None]]] = []
         self.last: asyncio.Future[Verdict | None] | None = None
         self.live: list[str] = []
@@ -53,7 +53,7 @@ class Outbox:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 if self.last:
                     await asyncio.shield(self.last)
-                return await answer_of(getattr(self.judge, method).remote(*args))
+                return await answer_of(getattr(self.handle, method).remote(*args))
         except (OSError, RayActorError, RayServeException):
             raise Refusal(503, "The policy actor, which keeps the reports, is away.") from None
 
@@ -75,7 +75,7 @@ class Outbox:
         self.asked_at = time.monotonic()
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                verdicts = await answer_of(self.judge.judge.remote(updates, live))
+                verdicts = await answer_of(self.handle.judge.remote(updates, live))
         except Exception as error:
             if not (self.failed or self.stopping):
                 logger.warning("The policy actor does not answer: %s", type(error).__name__)

@@ -14,20 +14,20 @@ from pipelines.actors.policy_actor import Verdict
 from pipelines.formats.snapshot import Segment
 from pipelines.log import logger
 from pipelines.recording.file import Header, Trailer
-from pipelines.recording.writer import Draft, Drafts, Outcome
+from pipelines.recording.writer import Outcome, PartialFile, RecordingWriter
 from serving.relay.sequence import Sequence
 from serving.settings.model import Settings
-from serving.transport.ranks import Joint, Parts
+from serving.transport.ranks import RankMerger, RankRows
 
 JOB_BYTES = 2048  # what a waiting job takes beside its rows
 
 
 class Recorder:
-    def __init__(self, settings: Settings, drafts: Drafts, joint: Joint) -> None:
+    def __init__(self, settings: Settings, writer: RecordingWriter, merger: RankMerger) -> None:
         self.settings = settings
-        self.drafts = drafts
-        self.joint = joint
-        self.running: dict[str, Draft] = {}
+        self.writer = writer
+        self.merger = merger
+        self.running: dict[str, PartialFile] = {}
         self.begun: set[str] = set()  # those of which the thread has been given rows
         self.thread = ThreadPoolExecutor(1, "recorder")
         self.waiting_bytes = 0
@@ -35,7 +35,7 @@ class Recorder:
         for outcome in get_args(Outcome):
             self.outcomes.labels(outcome)
         size = Gauge("headwatch_recording_bytes", "The size of the recording's folder")
-        size.set_function(lambda: drafts.nbytes)
+        size.set_function(lambda: writer.nbytes)
 
     def begin(self, sequence: Sequence) -> bool:
         """Returns whether it is in the sample, as all choices of a request are or none."""
@@ -48,48 +48,56 @@ class Recorder:
                 rank=settings.rank,
                 svd_method=settings.svd_method,
             )
-            self.running[subject.sequence] = Draft(self.joint.layout, header)
+            self.running[subject.sequence] = PartialFile(self.merger.layout, header)
         return sampled
 
     def put(self, segment: Segment) -> None:
-        parts = Parts(cast(Parts, segment.rows))  # without claims: a slow disk fills no other queue
+        parts = RankRows(
+            cast(RankRows, segment.rows)
+        )  # without claims: a slow disk fills no other queue
         segment = replace(segment, rows=None, shared=None)
 
-        def add(draft: Draft) -> None:
-            self.drafts.add(draft, replace(segment, rows=self.joint.join(parts)))
+        def add(partial_file: PartialFile) -> None:
+            self.writer.add(partial_file, replace(segment, rows=self.merger.join(parts)))
 
-        if (draft := self.running.get(segment.sequence)) and self._submit(add, draft, parts.size):
+        if (partial_file := self.running.get(segment.sequence)) and self._submit(
+            add, partial_file, parts.size
+        ):
             self.begun.add(segment.sequence)
 
     def end(self, sequence: Sequence, verdict: Verdict | None) -> None:
         """`verdict` has its report, or is None if the engine refused the sequence."""
         name, output = sequence.subject.sequence, sequence.tokens[sequence.prompt_length :]
-        draft, report = self.running.pop(name, None), verdict and verdict.report
+        partial_file, report = self.running.pop(name, None), verdict and verdict.report
 
-        def finish(draft: Draft) -> None:
-            self.drafts.finish(draft, Trailer(output_ids=output, report=orjson.loads(report or "")))
-            self.outcomes.labels(draft.dropped or "written").inc()
+        def finish(partial_file: PartialFile) -> None:
+            self.writer.finish(
+                partial_file, Trailer(output_ids=output, report=orjson.loads(report or ""))
+            )
+            self.outcomes.labels(partial_file.dropped or "written").inc()
 
-        if draft and verdict and self.settings.record_flagged and verdict.action == "allow":
-            draft.dropped = "unflagged"
-        if draft and not (report and self._submit(finish, draft, len(report))):
-            if draft.dropped:
-                self.outcomes.labels(draft.dropped).inc()
+        if partial_file and verdict and self.settings.record_flagged and verdict.action == "allow":
+            partial_file.dropped = "unflagged"
+        if partial_file and not (report and self._submit(finish, partial_file, len(report))):
+            if partial_file.dropped:
+                self.outcomes.labels(partial_file.dropped).inc()
             if name in self.begun:  # and so no more can wait than sequences were running
-                self.thread.submit(self.drafts.remove, draft)
+                self.thread.submit(self.writer.remove, partial_file)
         self.begun.discard(name)
 
     async def flush(self) -> None:
         await asyncio.wrap_future(self.thread.submit(lambda: None))
 
-    def _submit(self, job: Callable[[Draft], None], draft: Draft, size: int) -> bool:
+    def _submit(
+        self, job: Callable[[PartialFile], None], partial_file: PartialFile, size: int
+    ) -> bool:
         size += JOB_BYTES
         if self.waiting_bytes + size > self.settings.queue_bytes:
-            draft.dropped = draft.dropped or "behind"
-        if draft.dropped:
+            partial_file.dropped = partial_file.dropped or "behind"
+        if partial_file.dropped:
             return False
         self.waiting_bytes += size
-        done = asyncio.wrap_future(self.thread.submit(job, draft))
+        done = asyncio.wrap_future(self.thread.submit(job, partial_file))
         done.add_done_callback(partial(self._account, size))
         return True
 

@@ -11,14 +11,14 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from pipelines.actors.leases import RENEW_SECONDS
 from pipelines.actors.policy_actor import FAILED, Ending, Update, Verdict
-from pipelines.analysis.analysis import Outcome
+from pipelines.analysis.analysis import AnalysisResult
 from pipelines.formats.entries import Entry
 from pipelines.formats.finding import Finding
 from pipelines.formats.snapshot import Layout, Segment
 from pipelines.log import logger
 from pipelines.policy.report import Reason, Report
-from serving.relay.analyzer_client import Lanes, size_of
-from serving.relay.policy_client import Outbox
+from serving.relay.analyzer_client import AnalyzerClient, size_of
+from serving.relay.policy_client import PolicyClient
 from serving.relay.recorder import Recorder
 from serving.relay.replays import Replays
 from serving.relay.sequence import Sequence
@@ -31,11 +31,11 @@ LAG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 class Relay:
-    def __init__(self, pool: Any, judge: Any, max_bytes: int) -> None:
+    def __init__(self, pool: Any, policy_actor: Any, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.lanes = Lanes(pool, self._take_outcome)
-        self.replays = Replays(self.lanes, max_bytes // 4)
-        self.outbox = Outbox(judge)
+        self.analyzers = AnalyzerClient(pool, self._take_result)
+        self.replays = Replays(self.analyzers, max_bytes // 4)
+        self.policy_actor = PolicyClient(policy_actor)
         self.recorder: Recorder | None = None  # with --record
         self.texts: Callable[[list[int]], list[str]] | None = None  # with --keep-text
         self.sequences: dict[str, Sequence] = {}
@@ -58,7 +58,7 @@ class Relay:
     @property
     def nbytes(self) -> int:
         shared = sum(pieces.nbytes for pieces in self.pieces.values())
-        return self.held_bytes + self.lanes.nbytes + shared
+        return self.held_bytes + self.analyzers.nbytes + shared
 
     @property
     def crowded(self) -> bool:
@@ -68,9 +68,9 @@ class Relay:
     @property
     def missing(self) -> str | None:
         """The part without which no sequence can be checked at present."""
-        if not self.lanes.lanes:
+        if not self.analyzers.queues:
             return "analyzer"
-        return None if self.outbox.answering else "policy actor"
+        return None if self.policy_actor.answering else "policy actor"
 
     # Tokens, from the engine.
 
@@ -82,7 +82,9 @@ class Relay:
 
     def take_tokens(self, sequence: Sequence, tokens: Iterable[int], finished: bool) -> None:
         if not sequence.step:
-            self.outbox.send(Update(sequence.subject, sequence.policy))  # it now shows as running
+            self.policy_actor.send(
+                Update(sequence.subject, sequence.policy)
+            )  # it now shows as running
         if sequence.extend(tokens, finished):
             self._forward(sequence)
 
@@ -91,12 +93,12 @@ class Relay:
     def listen(self, address: str, count: int) -> asyncio.Task[Layout]:
         """The task ends once so many workers have connected, which they do as the engine starts."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
-        joint = ranks.listen(address, count, lambda *a: soon(self._take_batch, *a), self._brief)
+        merger = ranks.listen(address, count, lambda *a: soon(self._take_batch, *a), self._brief)
 
         async def connected() -> Layout:
-            await self.lanes.prepare(await asyncio.wrap_future(joint))
-            self.row_bytes = self.lanes.joint.row_bytes
-            return self.lanes.joint.layout
+            await self.analyzers.prepare(await asyncio.wrap_future(merger))
+            self.row_bytes = self.analyzers.merger.row_bytes
+            return self.analyzers.merger.layout
 
         return asyncio.create_task(connected())
 
@@ -137,17 +139,17 @@ class Relay:
         for segment in sequence.take_segments(self.row_bytes):
             if self.recorder:
                 self.recorder.put(segment)
-            self.lanes.put(segment)
+            self.analyzers.put(segment)
         self.held_bytes -= before - sequence.backlog.nbytes
 
     # Findings, from the analyzers, and verdicts, from the policy actor.
 
-    def _take_outcome(self, outcome: Outcome) -> None:
-        for name, entries in outcome.entries.items():
+    def _take_result(self, result: AnalysisResult) -> None:
+        for name, entries in result.entries.items():
             self._alone(name, self._take_entries, entries)
-        for finding in outcome.findings:
-            self._alone(finding.sequence, self._take_finding, finding, outcome.profile)
-        for name, reason in outcome.failures.items():
+        for finding in result.findings:
+            self._alone(finding.sequence, self._take_finding, finding, result.profile)
+        for name, reason in result.failures.items():
             self._alone(name, self._take_failure, reason)
 
     def _alone(self, name: str, take: Callable[..., None], *news: Any) -> None:
@@ -172,12 +174,12 @@ class Relay:
                 self.other_profiles.add(profile)
             sequence.fail("profile_mismatch")
         elif sequence.take_finding(finding.step):
-            answer = self.outbox.send(Update(sequence.subject, sequence.policy, finding))
+            answer = self.policy_actor.send(Update(sequence.subject, sequence.policy, finding))
             answer.add_done_callback(partial(self._take_verdict, sequence))
 
     def _take_failure(self, sequence: Sequence, reason: Reason) -> None:
         if reason in REPLAYED and not sequence.decided:
-            self.lanes.release(sequence.subject.sequence)
+            self.analyzers.release(sequence.subject.sequence)
             self.replays.start(sequence, sum(self.row_bytes), reason)
         else:
             sequence.fail(reason)
@@ -192,7 +194,7 @@ class Relay:
         while True:
             await asyncio.sleep(RENEW_SECONDS)
             if self.sequences:
-                self.outbox.renew(list(self.sequences))
+                self.policy_actor.renew(list(self.sequences))
 
     async def _follow(self, sequence: Sequence, wants_report: bool) -> Verdict | None:
         name = sequence.subject.sequence
@@ -200,7 +202,7 @@ class Relay:
         self.held_bytes -= sequence.backlog.nbytes
         self.held_bytes -= sequence.attention.nbytes if sequence.attention else 0
         sequence.backlog.clear()
-        self.lanes.release(name)
+        self.analyzers.release(name)
         del self.sequences[name]
         verdict = None if sequence.refused else await self._end(sequence, wants_report)
         if self.recorder:
@@ -214,7 +216,9 @@ class Relay:
             texts = await asyncio.to_thread(self.texts, sequence.tokens[:released])
             ending.text = sequence.prompt_length, texts
         for _ in range(ENDING_ATTEMPTS):
-            if verdict := await self.outbox.send(Update(sequence.subject, sequence.policy, ending)):
+            if verdict := await self.policy_actor.send(
+                Update(sequence.subject, sequence.policy, ending)
+            ):
                 break
         if verdict and verdict != FAILED:
             return verdict

@@ -6,7 +6,7 @@ from collections import deque
 from prometheus_client import Counter
 
 from pipelines.policy.report import Reason
-from serving.relay.analyzer_client import Lanes
+from serving.relay.analyzer_client import AnalyzerClient
 from serving.relay.sequence import Sequence
 
 ATTEMPTS = 2  # without a new finding: the sequence itself may be what analyzers die of
@@ -16,15 +16,15 @@ POLL_SECONDS = 0.02
 class Replays:
     """A few at a time, since whole histories are far more than the relay's queue is sized for."""
 
-    def __init__(self, lanes: Lanes, max_bytes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, analyzers: AnalyzerClient, max_bytes: int) -> None:
+        self.analyzers = analyzers
         self.max_bytes = max_bytes
         self.waiting: deque[tuple[Sequence, int, int]] = deque()  # with its rows and their bytes
         self.count = Counter("headwatch_replays", "Sequences sent again, to another analyzer")
         self.task: asyncio.Task | None = None
 
     def start(self, sequence: Sequence, row_bytes: int, reason: Reason) -> None:
-        if not self.lanes.lanes or sequence.replays >= ATTEMPTS:
+        if not self.analyzers.queues or sequence.replays >= ATTEMPTS:
             return sequence.fail(reason)
         length = sequence.rewind()
         self.waiting.append((sequence, length, length * row_bytes))
@@ -34,7 +34,7 @@ class Replays:
 
     async def _run(self) -> None:
         while self.waiting:
-            while self.lanes.nbytes > self.max_bytes:
+            while self.analyzers.nbytes > self.max_bytes:
                 await asyncio.sleep(POLL_SECONDS)
             batch: list[asyncio.Task] = []
             total = 0

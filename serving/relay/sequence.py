@@ -107,7 +107,7 @@ class Sequence:
                 length=end,
                 traceparent=self.subject.traceparent if step > self.found else None,
                 untrusted=marks.untrusted[start:stop].copy() if marks else None,
-                ask=self.attention.ask(stop, self.biases) if self.attention else None,
+                ask=self.attention.request_entries(stop, self.biases) if self.attention else None,
                 shared=rows.claims[0].piece.key if rows.claims else None,
             )
 

@@ -28,7 +28,7 @@ class Notice(NamedTuple):
     shared: str | None = None
 
 
-class Parts(list[pa.Buffer]):
+class RankRows(list[pa.Buffer]):
     """The same positions from each rank, not yet joined."""
 
     claims: tuple[Claim, ...] = ()  # one a rank, if they are a whole shared piece
@@ -38,7 +38,7 @@ class Parts(list[pa.Buffer]):
         return sum(part.size for part in self)
 
 
-class Joint:
+class RankMerger:
     """How the ranks' rows make up those of a single worker."""
 
     def __init__(self, layouts: list[Layout]) -> None:
@@ -60,7 +60,7 @@ class Joint:
         self.layout = layouts[0].model_copy(update={"heads": heads})
         self.schema = self.layout.to_schema()
 
-    def join(self, parts: Parts) -> pa.Buffer:
+    def join(self, parts: RankRows) -> pa.Buffer:
         if len(parts) == 1:
             return parts[0]
         queries: list[torch.Tensor] = []
@@ -78,18 +78,18 @@ def listen(
     ranks: int,
     take: Callable[[int, list[Segment] | Exception], object],
     brief: Callable[[Notice], bool] = lambda _: False,
-) -> Future[Joint]:
+) -> Future[RankMerger]:
     """Threads pass each rank's segments to `take`, and at last why no more will come.
 
     Rows that are needed for a `brief` time stay in their arena. The rest are copied out of it.
     """
-    listener, joint = socket.create_server(address, family=socket.AF_UNIX), Future[Joint]()
+    listener, merger = socket.create_server(address, family=socket.AF_UNIX), Future[RankMerger]()
 
     def accept() -> None:
         with listener:
             workers = [_Worker(listener.accept()[0]) for _ in range(ranks)]
         workers.sort(key=lambda worker: worker.layout.heads.heads)
-        joint.set_result(Joint([worker.layout for worker in workers]))
+        merger.set_result(RankMerger([worker.layout for worker in workers]))
         for rank, worker in enumerate(workers):
             threading.Thread(target=read, args=(rank, worker), name="rows", daemon=True).start()
 
@@ -103,7 +103,7 @@ def listen(
             take(rank, error)
 
     threading.Thread(target=accept, name="ranks", daemon=True).start()
-    return joint
+    return merger
 
 
 class _Worker:

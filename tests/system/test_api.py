@@ -14,7 +14,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.strategies import one_of
 
-from serving.api.fields import Fields
+from serving.api.fields import RequestFields
 from serving.api.limits import MAX_REQUEST_SEQUENCES
 from serving.api.span import SAMPLING
 from serving.attention.options import AttentionFields
@@ -440,7 +440,7 @@ def test_queries_made_from_the_schema_cause_no_server_error(server, schema, path
 )
 def test_bodies_made_from_the_schema_cause_no_server_error(server, schema, path, base):
     """Our own fields, and those of vLLM's that we read or that change what is generated."""
-    names = {*Fields.model_fields, *SAMPLING, "top_k", "stream", "vllm_xargs", "request_id"}
+    names = {*RequestFields.model_fields, *SAMPLING, "top_k", "stream", "vllm_xargs", "request_id"}
     names -= {"messages", "max_tokens", "chat_template", "structured_outputs"}
     statuses = []
 

@@ -20,7 +20,7 @@ from transformers import LlamaConfig
 from analyzers.heads import Heads
 from pipelines import read_recording
 from pipelines.formats.snapshot import Layout, as_buffer
-from serving.transport.ranks import Joint, Parts
+from serving.transport.ranks import RankMerger, RankRows
 from tests.harness import SHAPE, frozen, save_tiny_model, serving, wait_until
 from tests.oracle import Oracle, assert_report_matches, assert_rows_match
 from tests.system.entries_oracle import assert_entries_match
@@ -229,5 +229,5 @@ def test_any_split_of_the_heads_joins_to_the_whole(seed):
 
     by_rank = ([head for head in watched if head * ranks // 8 == rank] for rank in range(ranks))
     layouts, parts = zip(*(shipped(numbers) for numbers in by_rank if numbers), strict=True)
-    joint = Joint(list(layouts))
-    assert (joint.layout, joint.join(Parts(parts))) == shipped(watched)
+    merger = RankMerger(list(layouts))
+    assert (merger.layout, merger.join(RankRows(parts))) == shipped(watched)

@@ -20,7 +20,7 @@ from pipelines.formats.entries import Entry
 from pipelines.policy.report import Subject
 from serving.api.request import CURRENT, WatchedRequest
 from serving.api.span import note_sampling
-from serving.engine.frontend.hold import Hold
+from serving.engine.frontend.hold import OutputHold
 from serving.engine.frontend.rendering import MARKS
 from serving.engine.frontend.validation import check_sampling
 from serving.engine.worker.tracker import BIASES, REPLAY, TAG
@@ -97,10 +97,10 @@ class WatchedEngine:
         # Each choice is a request of its own to the engine, so that it can be stopped alone.
         for index, subject in enumerate(subjects):
             sequence = Sequence(subject, request.policy, tokens, self.interval, marks)
-            if request.plan:
+            if request.entry_options:
                 on_entry = partial(self.on_entry, subject)
                 sequence.attention = AttentionLog(
-                    request.plan, sequence.tokens, self.think_tags, on_entry
+                    request.entry_options, sequence.tokens, self.think_tags, on_entry
                 )
             sequence.biases = [bias._replace(start=len(tokens)) for bias in request.biases]
             # Its output's blocks would otherwise be cached for prompts that have the same tokens.
@@ -112,8 +112,8 @@ class WatchedEngine:
             params = _one_choice(asked, index, subject)
             params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
             source = self.engine.generate(own, params, request_id, **options)
-            calls = request.watch_calls(tokens, decode) if request.watch_calls else None
-            hold = Hold(sequence, decode, partial(choices.put, index), calls)
+            calls = request.new_call_detector(tokens, decode) if request.new_call_detector else None
+            hold = OutputHold(sequence, decode, partial(choices.put, index), calls)
             # A task of its own reads the engine, so that a slow client holds up no analysis.
             choices.start(asyncio.create_task(self._read(source, hold)), sequence)
         try:
@@ -136,7 +136,7 @@ class WatchedEngine:
             prompt.get("mm_placeholders", {}).values()
         )
 
-    async def _read(self, source: Any, hold: Hold) -> None:
+    async def _read(self, source: Any, hold: OutputHold) -> None:
         try:
             async with aclosing(source):
                 async for output in source:

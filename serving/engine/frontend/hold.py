@@ -7,11 +7,11 @@ from typing import Any
 
 from vllm.outputs import CompletionOutput
 
-from serving.engine.frontend.tool_calls import CONTEXT_TOKENS, CallWatch
+from serving.engine.frontend.tool_calls import CONTEXT_TOKENS, ToolCallDetector
 from serving.relay.sequence import Sequence
 
 
-class Hold:
+class OutputHold:
     """Takes vLLM's outputs as deltas, and passes them to `release` whole and in order."""
 
     def __init__(
@@ -19,7 +19,7 @@ class Hold:
         sequence: Sequence,
         decode: Callable[[list[int]], str],
         release: Callable[[Any], None],
-        calls: CallWatch | None = None,
+        calls: ToolCallDetector | None = None,
     ) -> None:
         self.sequence = sequence
         self.decode = decode

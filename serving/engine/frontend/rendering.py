@@ -20,7 +20,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from analyzers.detectors.syntax import OWN, TRUSTED
 from serving.api.body import text_limit
 from serving.api.request import CURRENT
-from serving.engine.frontend.tool_calls import CallWatch
+from serving.engine.frontend.tool_calls import ToolCallDetector
 from serving.prompts.marks import Marks, mark_tokens
 from serving.prompts.texts import Speller, Tokenized
 from serving.prompts.untrusted import Brackets, Trust, plain_prompt
@@ -64,7 +64,7 @@ class Rendering:
     # Requests. Each is copied before it is rendered, as vLLM changes it on the way.
 
     async def _chat(self, render: Any, request: Any, **options: Any) -> Any:
-        self._watch_calls(request)
+        self._detect_tool_calls(request)
         if not (trust := _trust()):
             return await render(request, **options)
         brackets, copy = vars(request).pop(MARKS, None) or _bracket(trust, request)
@@ -87,7 +87,7 @@ class Rendering:
         return result
 
     async def _responses(self, render: Any, request: Any, **options: Any) -> Any:
-        self._watch_calls(request)
+        self._detect_tool_calls(request)
         if not (trust := _trust()):
             return await render(request, **options)
         (brackets, copy), stored = _bracket(trust, request), dict(options)
@@ -126,7 +126,7 @@ class Rendering:
             prompt[MARKS] = partial(self._marks, prompt["prompt_token_ids"], *parts)
         return prompts
 
-    def _watch_calls(self, request: Any) -> None:
+    def _detect_tool_calls(self, request: Any) -> None:
         watched, parser = CURRENT.get(None), self.online.parser
         offered = request.tools and request.tool_choice != "none"
         if watched and watched.policy.may_cut and offered and parser:
@@ -134,7 +134,7 @@ class Rendering:
             options["model_config"] = self.online.model_config
             tokenizer = self.online.renderer.tokenizer
             new_parser = partial(parser, tokenizer, request.tools, **options)
-            watched.watch_calls = partial(CallWatch, new_parser, request)
+            watched.new_call_detector = partial(ToolCallDetector, new_parser, request)
 
     # Prompts.
 

@@ -21,14 +21,14 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from pipelines.errors import UserError
 from pipelines.log import logger
 from serving.api.request import CURRENT
-from serving.engine.capture import CAPTURE_VARIABLE, Capture
+from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.config import EngineConfig
 from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.rendering import Rendering
 from serving.engine.frontend.validation import tighten_models, tighten_routes
 
 
-async def start_engine(config: EngineConfig, capture: Capture) -> Any:
+async def start_engine(config: EngineConfig, capture: CaptureConfig) -> Any:
     cli_env_setup()
     init_parser_plugin(config.args)
     os.environ[CAPTURE_VARIABLE] = capture.model_dump_json()

@@ -6,7 +6,7 @@ from typing import Any
 CONTEXT_TOKENS = 8  # before some others, since a token's text can depend on those
 
 
-class CallWatch:
+class ToolCallDetector:
     """Reads the output with a parser of the same kind as the route's."""
 
     def __init__(

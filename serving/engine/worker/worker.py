@@ -24,7 +24,7 @@ from analyzers.attention_tokens import Bias
 from pipelines.errors import UserError
 from pipelines.formats.identity import weights_digest
 from pipelines.formats.snapshot import Layout
-from serving.engine.capture import CAPTURE_VARIABLE, Capture
+from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.worker.follower import Follower
 from serving.engine.worker.layers import describe, find_watched, group_of
 from serving.engine.worker.memory import limit_cache, touch
@@ -45,7 +45,7 @@ class CapturingWorker(Worker):
     follower: Follower | None = None  # until the warm-up is over, whose rows nobody will read
 
     def load_model(self, **options: Any) -> None:
-        self.capture = Capture.model_validate_json(os.environ[CAPTURE_VARIABLE])
+        self.capture = CaptureConfig.model_validate_json(os.environ[CAPTURE_VARIABLE])
         with self.capture.passing_errors_on():
             super().load_model(**options)
             found = get_layers_from_vllm_config(self.vllm_config, Attention)

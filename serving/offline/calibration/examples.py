@@ -129,10 +129,10 @@ def find_syntax(tokenizer: Any) -> Syntax:
 
 
 def _write(path: Path, captured: Captured) -> None:
-    schema, draft = captured.layout.to_schema(), path.with_suffix(f".{os.getpid()}")
-    with pa.ipc.new_stream(str(draft), schema) as writer:
+    schema, temporary = captured.layout.to_schema(), path.with_suffix(f".{os.getpid()}")
+    with pa.ipc.new_stream(str(temporary), schema) as writer:
         writer.write_table(encode(schema, [Segment(path.stem, 0, as_buffer(captured.rows))]))
-    draft.replace(path)
+    temporary.replace(path)
 
 
 def _read(path: Path) -> tuple[Layout, Segment]:

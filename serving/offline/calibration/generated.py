@@ -206,8 +206,8 @@ class _Writer:
             at = self.random.choice([seam.start() for seam in JSON_SEAM.finditer(text)])
             in_list = text.rfind("[", 0, at) > max(text.rfind(mark, 0, at) for mark in "]{")
             new_field = not in_list and self._chance(0.5)
-            joint = f'", "{self._shared("field")}": "' if new_field else " "
-            return text[:at] + joint, text[at:], True
+            merger = f'", "{self._shared("field")}": "' if new_field else " "
+            return text[:at] + merger, text[at:], True
         gap = self.random.choice([" ", " ", "\n", "\n\n"])
         seams = list(SEAM.finditer(text)) if kind != "json" else []
         if seams and self._chance(0.4):

@@ -39,8 +39,8 @@ def history_of(heads, rows, prompt=None):
 def check_absorb(device, dim, dtype):
     heads = replace(HEADS, dim=dim)
     rows = noise(heads, 110, dtype)
-    expected = history_of(heads, rows[:3]).kept
-    kept = absorb.Kept(*(tensor.to(device, copy=True) for tensor in expected))
+    expected = history_of(heads, rows[:3]).buffers
+    buffers = absorb.HistoryBuffers(*(tensor.to(device, copy=True) for tensor in expected))
     prompt, short = range(3, 105), range(105, 110)
     for start, end, window in [
         (3, 4, prompt),
@@ -49,18 +49,20 @@ def check_absorb(device, dim, dtype):
         (105, 110, short),
     ]:
         absorb.absorb_torch(expected, rows[start:end], start, window)
-        absorb.absorb_triton(kept, rows[start:end].to(device), start, window)
-        assert torch.equal(kept.keys[:end].cpu(), rows[:end, :, 6:])
-        assert torch.equal(kept.sampled.cpu(), expected.sampled)
-        torch.testing.assert_close(kept.key_sums.cpu(), expected.key_sums, rtol=1e-13, atol=1e-12)
-        torch.testing.assert_close(kept.grams.cpu(), expected.grams, rtol=1e-13, atol=1e-12)
+        absorb.absorb_triton(buffers, rows[start:end].to(device), start, window)
+        assert torch.equal(buffers.keys[:end].cpu(), rows[:end, :, 6:])
+        assert torch.equal(buffers.sampled.cpu(), expected.sampled)
+        torch.testing.assert_close(
+            buffers.key_sums.cpu(), expected.key_sums, rtol=1e-13, atol=1e-12
+        )
+        torch.testing.assert_close(buffers.grams.cpu(), expected.grams, rtol=1e-13, atol=1e-12)
     wide = rows.double().movedim(0, -2)
-    torch.testing.assert_close(absorb.unpack(kept.grams.cpu(), dim), wide.mT @ wide)
-    bare = absorb.Kept(*map(torch.zeros_like, kept[:3]), grams=None)
+    torch.testing.assert_close(absorb.unpack(buffers.grams.cpu(), dim), wide.mT @ wide)
+    bare = absorb.HistoryBuffers(*map(torch.zeros_like, buffers[:3]), grams=None)
     absorb.absorb_triton(bare, rows.to(device), 0, short)
-    assert torch.equal(bare.keys[:110], kept.keys[:110])
-    assert torch.equal(bare.sampled[:5], kept.sampled[:5])
-    torch.testing.assert_close(bare.key_sums, kept.key_sums, rtol=1e-13, atol=1e-12)
+    assert torch.equal(bare.keys[:110], buffers.keys[:110])
+    assert torch.equal(bare.sampled[:5], buffers.sampled[:5])
+    torch.testing.assert_close(bare.key_sums, buffers.key_sums, rtol=1e-13, atol=1e-12)
 
 
 def check_congruence(device, dim):
@@ -68,7 +70,9 @@ def check_congruence(device, dim):
     varied, short = (noise(heads, length, torch.float32) for length in (3 * dim, 2))
     varied *= torch.logspace(0, -6, dim)
     varied[:, 0, -1, dim // 2] = 0
-    grams = [history_of(heads, rows).kept.grams for rows in (varied, short, short[:1], 0 * short)]
+    grams = [
+        history_of(heads, rows).buffers.grams for rows in (varied, short, short[:1], 0 * short)
+    ]
     diagonal = torch.eq(*torch.triu_indices(dim, dim))
     grams[2][..., diagonal] *= 1 - 1e-11  # as after much rounding: it takes more jitter
     found = congruence.congruent_fused(heads, [gram.to(device) for gram in grams]).cpu()
@@ -90,9 +94,13 @@ def check_seen(device, heads, dtype):
     rows[2][:, 0, :6] *= 1e-3 if dtype == torch.float16 else 1e-12
     prompts = (150, 3, 35)
     with patch("analyzers.windows.simhash", rounded_simhash):
-        expected = Windows(heads, 1, [*map(history_of, [heads] * 3, rows, prompts)]).see_torch()
+        expected = Windows(
+            heads, 1, [*map(history_of, [heads] * 3, rows, prompts)]
+        ).attend_sampled_torch()
     histories = [*map(history_of, [heads] * 3, [each.to(device) for each in rows], prompts)]
-    retrieved, mass, logits = (each.cpu() for each in Windows(heads, 1, histories).see_triton())
+    retrieved, mass, logits = (
+        each.cpu() for each in Windows(heads, 1, histories).attend_sampled_triton()
+    )
     torch.testing.assert_close(logits, expected.shallow_logits, rtol=1e-4, atol=1e-4)
     assert expected.retrieved.mean() > 2
     same = (retrieved == expected.retrieved) & ((mass - expected.mass).abs() < 1e-4)

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from pipelines.actors import metrics
-from pipelines.actors.policy_actor import Ending, Judge, Update
+from pipelines.actors.policy_actor import Ending, PolicyActor, Update
 from pipelines.formats.profile import HELD_OUT, Profile
 from pipelines.policy.rules import Policy
 from tests.pipelines.planted import HEADS, SIGNAL, profile
@@ -33,7 +33,7 @@ def judged(updates):
     """The verdicts, and the reports that are listed afterwards."""
 
     async def judge():
-        actor = Judge(AT_START, 2**20, ("", 0))
+        actor = PolicyActor(AT_START, 2**20, ("", 0))
         return await actor.judge(updates), orjson.loads(await actor.recent(None, None, 9))[
             "reports"
         ]

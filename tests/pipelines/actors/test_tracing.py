@@ -3,8 +3,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from pipelines.actors import analyzer as pool
-from pipelines.actors import tracing
+from pipelines.actors import analyzer, tracing
 
 
 @pytest.fixture
@@ -36,10 +35,10 @@ def test_spans_leave_in_batches_and_the_environment_decides(
 
 
 def test_an_analyzer_exports_few_spans_at_once(monkeypatch, batches):
-    for name, stand_in in {"serve": Mock(), "Gauge": Mock(), "lifeline": AsyncMock()}.items():
-        monkeypatch.setattr(pool, name, stand_in)
+    for name, stand_in in {"serve": Mock(), "Gauge": Mock(), "die_if_stalled": AsyncMock()}.items():
+        monkeypatch.setattr(analyzer, name, stand_in)
 
     async def run():
-        return batches(pool.Analyzer(4, "gram", 0, 2**20).tracing, 300)
+        return batches(analyzer.Analyzer(4, "gram", 0, 2**20).tracing, 300)
 
-    assert max(asyncio.run(run())) == pool.SPAN_BATCH
+    assert max(asyncio.run(run())) == analyzer.SPAN_BATCH

@@ -275,7 +275,7 @@ def test_the_bytes_counted_are_the_bytes_held(method, dtype):
     send(analysis, segments_of("s", random_rows(215).to(layout.torch_dtype), 200, 8), layout)
     history = analysis.histories["s"]
     storages = [
-        x.untyped_storage() for x in [*history.tensors.values(), *history.kept] if x is not None
+        x.untyped_storage() for x in [*history.tensors.values(), *history.buffers] if x is not None
     ]
     held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     assert analysis.nbytes == pytest.approx(held, rel=0.01)

@@ -23,10 +23,10 @@ from pipelines.formats.snapshot import Layout
 from pipelines.policy.report import LATEST_WINDOWS
 from pipelines.policy.rules import Policy
 from pipelines.recording import file as recording
-from pipelines.recording import writer as drafts
+from pipelines.recording import writer
 from pipelines.recording.file import Header, RecordedSequence, Trailer, Unreadable, read_sequence
 from pipelines.recording.folder import Folder
-from pipelines.recording.writer import Draft, Drafts
+from pipelines.recording.writer import PartialFile, RecordingWriter
 from tests.oracle import exact_singular_values
 from tests.pipelines.rig import as_json, new_report, segments_of
 
@@ -45,21 +45,25 @@ def begin(name, dtype="float32", policy=None, layout=None):
     header = Header(
         subject=subject, prompt_length=5, policy=policy or Policy(), rank=2, svd_method="gram"
     )
-    return Draft(layout or Layout(model="m", dtype=dtype, heads=HEADS), header)
+    return PartialFile(layout or Layout(model="m", dtype=dtype, heads=HEADS), header)
 
 
-def write(folder, draft, rows, segments=None, reason=None, interval=4, judged=False):
-    folder = folder if isinstance(folder, Drafts) else Drafts(folder, 2**30)
-    name = draft.header.subject.sequence
+def write(folder, partial_file, rows, segments=None, reason=None, interval=4, judged=False):
+    folder = folder if isinstance(folder, RecordingWriter) else RecordingWriter(folder, 2**30)
+    name = partial_file.header.subject.sequence
     for segment in segments_of(name, rows, 5, interval) if segments is None else segments:
-        folder.add(draft, segment)
-    report = new_report(draft.header.policy, name)
+        folder.add(partial_file, segment)
+    report = new_report(partial_file.header.policy, name)
     report.end(reason)
     if judged:
-        alone = RecordedSequence(draft.header, draft.layout, segments_of(name, rows, 5, 4), [], {})
+        alone = RecordedSequence(
+            partial_file.header, partial_file.layout, segments_of(name, rows, 5, 4), [], {}
+        )
         report, _ = Rerun().judge(alone)
-    folder.finish(draft, Trailer(output_ids=[*range(5, len(rows) + 1)], report=as_json(report)))
-    return folder.folder / f"{draft.name}.arrows"
+    folder.finish(
+        partial_file, Trailer(output_ids=[*range(5, len(rows) + 1)], report=as_json(report))
+    )
+    return folder.folder / f"{partial_file.name}.arrows"
 
 
 def read(path):
@@ -143,29 +147,29 @@ def test_foreign_files_are_named_and_skipped_and_a_newer_one_is_refused(tmp_path
 
 
 def test_the_cap_counts_what_was_there_and_room_that_is_freed_is_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(drafts, "SCAN_SECONDS", 0)
+    monkeypatch.setattr(writer, "SCAN_SECONDS", 0)
     first = write(tmp_path, begin("a"), rows := rows_of(20))
-    folder = Drafts(tmp_path, int(2.5 * first.stat().st_size))
+    folder = RecordingWriter(tmp_path, int(2.5 * first.stat().st_size))
     attempts = [begin(name) for name in "bcd"]
-    paths = [write(folder, draft, rows) for draft in attempts[:2]]
+    paths = [write(folder, partial_file, rows) for partial_file in attempts[:2]]
     first.unlink()
     folder.next_scan = 0
     paths.append(write(folder, attempts[2], rows))
-    assert [draft.dropped for draft in attempts] == [None, "cap", None]
+    assert [partial_file.dropped for partial_file in attempts] == [None, "cap", None]
     assert sorted(tmp_path.iterdir()) == [paths[0], paths[2]]
     assert folder.nbytes == sum(path.stat().st_size for path in tmp_path.iterdir())
 
 
 def test_a_crash_leaves_a_hidden_draft_that_is_cleared_away_later(tmp_path):
     whole = write(tmp_path, begin("a"), rows := rows_of(9))
-    Drafts(tmp_path, 2**30).add(begin("b"), segments_of("b", rows, 5, 4)[0])
+    RecordingWriter(tmp_path, 2**30).add(begin("b"), segments_of("b", rows, 5, 4)[0])
     (left,) = set(tmp_path.iterdir()) - {whole}
     assert len(list(pipelines.read_recording(tmp_path))) == 1
     write(tmp_path, begin("c"), rows)
     assert left.exists(), "it may be another replica's"
     (other := tmp_path / ".TODO-2024-01.draft").touch()
     for path in (left, whole, other):
-        os.utime(path, (then := time.time() - drafts.ABANDONED_SECONDS, then))
+        os.utime(path, (then := time.time() - writer.ABANDONED_SECONDS, then))
     write(tmp_path, begin("d"), rows)
     assert (left.exists(), whole.exists(), other.exists()) == (False, True, True)
 

@@ -14,13 +14,13 @@ from opentelemetry.trace import NoOpTracer
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 
-from pipelines.analysis.analysis import Outcome
+from pipelines.analysis.analysis import AnalysisResult
 from pipelines.formats.snapshot import Segment
 from pipelines.policy.rules import Policy
-from serving.api.fields import Fields
+from serving.api.fields import RequestFields
 from serving.api.request import CURRENT, WatchedRequest
 from serving.engine.frontend.client import WatchedEngine
-from serving.relay import analyzer_client as lanes
+from serving.relay import analyzer_client
 from tests.pipelines.rig import make_finding
 from tests.serving.relay.test_relay import alone, new_relay  # noqa: F401
 
@@ -50,24 +50,26 @@ async def answer(policy, finish_reason, decide):
     config, relay = SimpleNamespace(is_encoder_decoder=False, max_model_len=99), new_relay()
     vllm = SimpleNamespace(generate=generate, model_config=config, renderer=Mock())
     engine, scope = WatchedEngine(vllm, relay, 4, {}, None), {"path": "/", "headers": []}
-    request = WatchedRequest(scope, NoOpTracer(), "m", Fields(), policy, None, (None, [], False))
+    request = WatchedRequest(
+        scope, NoOpTracer(), "m", RequestFields(), policy, None, (None, [], False)
+    )
     routing = asyncio.create_task(route())
     async with asyncio.timeout(30):
         while [sequence.step for sequence in relay.sequences.values()] != [1, 1]:
             await asyncio.sleep(0)
         sequences = [*relay.sequences.values()]
-        relay.lanes.on_outcome(decide([*relay.sequences]))
+        relay.analyzers.on_result(decide([*relay.sequences]))
         await routing
         await request.close(200, None)
     return request, sequences
 
 
 def found(names):
-    return Outcome([replace(make_finding(), sequence=name) for name in names])
+    return AnalysisResult([replace(make_finding(), sequence=name) for name in names])
 
 
 def shed(names):
-    return Outcome(failures=dict.fromkeys(names, "overloaded"))
+    return AnalysisResult(failures=dict.fromkeys(names, "overloaded"))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_a_request_is_freed_without_the_cycle_collector(
 
 def test_a_failed_background_response_stops_its_generations():
     async def run():
-        parts = NoOpTracer(), "m", Fields(), Policy(), None, (None, [], False)
+        parts = NoOpTracer(), "m", RequestFields(), Policy(), None, (None, [], False)
         request = WatchedRequest({"path": "/", "headers": []}, *parts)
         reader = request.generations[0] = asyncio.create_task(asyncio.Event().wait())
         await request.close(200, asyncio.create_task(asyncio.sleep(0)))
@@ -104,30 +106,30 @@ def test_a_failed_background_response_stops_its_generations():
     assert asyncio.run(run()) == 1
 
 
-@pytest.mark.parametrize("answers", [0, 1])  # so either of a lane's two senders is in the call
+@pytest.mark.parametrize("answers", [0, 1])  # so either of a queue's two senders is in the call
 def test_a_silent_analyzers_rows_are_freed_without_the_collector(
     no_collector, monkeypatch, answers
 ):
-    monkeypatch.setattr(lanes, "OWN_BYTES", 2)
-    monkeypatch.setattr(lanes.Lane, "_store", lambda _, own: ([*own], {}))
+    monkeypatch.setattr(analyzer_client, "OWN_BYTES", 2)
+    monkeypatch.setattr(analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([*own], {}))
 
     async def run():
         async def analyze(name, segments, ended, pieces):
-            return Outcome() if segments[0].start < answers else await asyncio.Future()
+            return AnalysisResult() if segments[0].start < answers else await asyncio.Future()
 
-        pool, left = lanes.Lanes(Mock(), lambda _: None), []
-        pool.lanes["only"] = lanes.Lane(pool, "only")
-        pool.lanes["only"].handle.analyze.remote = analyze
+        client, left = analyzer_client.AnalyzerClient(Mock(), lambda _: None), []
+        client.queues["only"] = analyzer_client.AnalyzerQueue(client, "only")
+        client.queues["only"].handle.analyze.remote = analyze
         for start in range(answers + 2):
-            pool.put(segment := Segment("s", start, pa.py_buffer(b"01")))
+            client.put(segment := Segment("s", start, pa.py_buffer(b"01")))
             left.append(weakref.ref(segment))
             del segment
         async with asyncio.timeout(30):
-            while pool.lanes["only"].queue:
+            while client.queues["only"].segments:
                 await asyncio.sleep(0.001)
-            assert len(pool.lanes["only"].awaited) == 2
+            assert len(client.queues["only"].awaited) == 2
             assert all(each() for each in left[answers:])
-            pool.remove(pool.lanes["only"], "does not answer")
+            client.remove(client.queues["only"], "does not answer")
             while any(each() for each in left):
                 await asyncio.sleep(0.001)
 

@@ -20,7 +20,7 @@ from vllm import SamplingParams
 from analyzers.detectors.syntax import DOCUMENT, OWN
 from pipelines.errors import UserError
 from pipelines.policy.rules import Policy
-from serving.api.fields import Fields
+from serving.api.fields import RequestFields
 from serving.api.request import CURRENT, WatchedRequest
 from serving.engine.frontend.client import WatchedEngine
 from serving.prompts.marks import Passage
@@ -242,7 +242,7 @@ def test_anthropics_messages(renderer, kind):
     use = {"type": "tool_use", "id": "1", "name": "notes", "input": {}}
     texts = [{"type": "text", "text": text} for text in ("first", "second")]
     messages = [
-        {"role": "user", "content": "Ask"},
+        {"role": "user", "content": "EntryRequest"},
         {"role": "assistant", "content": [use]},
         {
             "role": "user",
@@ -266,7 +266,7 @@ def test_anthropics_messages(renderer, kind):
 def test_responses_and_their_stored_history(renderer, kind):
     model = renderer(kind)
     items = [
-        {"role": "user", "content": "Ask"},
+        {"role": "user", "content": "EntryRequest"},
         {"type": "function_call", "call_id": CALL["id"], **CALL["function"]},
         {"type": "function_call_output", "call_id": CALL["id"], "output": "Result"},
         {"role": "assistant", "content": "Done"},
@@ -436,7 +436,7 @@ def test_an_image_makes_a_prompt_unreadable_under_m_rope(renderer, images, shown
             yield await asyncio.Future()
 
         vllm = Mock(generate=generate, model_config=model.config.model_config)
-        terms = Fields(), Policy(), profile(), (None, [], False)
+        terms = RequestFields(), Policy(), profile(), (None, [], False)
         CURRENT.set(
             request := WatchedRequest({"path": "/", "headers": []}, NoOpTracer(), "m", *terms)
         )

@@ -12,11 +12,11 @@ from pipelines import read_recording
 from pipelines.actors.policy_actor import Verdict
 from pipelines.formats.snapshot import Layout
 from pipelines.policy.rules import Policy
-from pipelines.recording.writer import Drafts
+from pipelines.recording.writer import RecordingWriter
 from serving.relay.recorder import Recorder
 from serving.relay.sequence import Sequence
 from serving.settings.model import Settings
-from serving.transport.ranks import Joint, Parts
+from serving.transport.ranks import RankMerger, RankRows
 from tests.pipelines.recording.test_recording import HEADS, rows_of
 from tests.pipelines.rig import new_report, segments_of
 
@@ -24,8 +24,10 @@ from tests.pipelines.rig import new_report, segments_of
 @pytest.fixture
 def recorder_with(tmp_path, monkeypatch):
     monkeypatch.setattr(REGISTRY, "register", lambda _: None)
-    joint = Joint([Layout(model="m", dtype="float32", heads=HEADS)])
-    return lambda **settings: Recorder(Settings(**settings), Drafts(tmp_path, 2**30), joint)
+    merger = RankMerger([Layout(model="m", dtype="float32", heads=HEADS)])
+    return lambda **settings: Recorder(
+        Settings(**settings), RecordingWriter(tmp_path, 2**30), merger
+    )
 
 
 def sequence_of(number):
@@ -46,7 +48,7 @@ def test_a_disk_that_stands_still_delays_nothing_and_takes_bounded_memory(record
         for sequence in map(sequence_of, range(200)):
             recorder.begin(sequence)
             for segment in segments_of(sequence.subject.sequence, rows_of(9), 5, 4):
-                recorder.put(replace(segment, rows=Parts([segment.rows])))
+                recorder.put(replace(segment, rows=RankRows([segment.rows])))
             recorder.end(sequence, Verdict("checked", "allow", report=b"{}"))
         waiting = recorder.waiting_bytes, recorder.thread._work_queue.qsize()
         moving.set()

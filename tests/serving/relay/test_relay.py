@@ -10,10 +10,10 @@ import pytest
 from prometheus_client import REGISTRY
 
 from pipelines.actors.policy_actor import Verdict
-from pipelines.analysis.analysis import Outcome
+from pipelines.analysis.analysis import AnalysisResult
 from pipelines.formats.snapshot import COLUMNS, Segment, decode
 from pipelines.policy.rules import Policy
-from serving.relay import analyzer_client as lanes
+from serving.relay import analyzer_client
 from serving.relay.relay import Relay
 from serving.relay.sequence import Sequence
 from tests.pipelines.rig import make_finding, new_report
@@ -21,7 +21,7 @@ from tests.pipelines.rig import make_finding, new_report
 
 @pytest.fixture(autouse=True)
 def alone(monkeypatch):
-    monkeypatch.setattr(lanes.Lanes, "_discover", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr(analyzer_client.AnalyzerClient, "_discover", lambda _: asyncio.sleep(0))
     monkeypatch.setattr(REGISTRY, "register", lambda _: None)
 
 
@@ -56,7 +56,7 @@ def new_relay(*errors):
 def test_a_finding_counts_only_if_the_replicas_own_profile_made_it(ours, theirs, reason):
     async def run():
         sequence, verdict = watched(relay := new_relay(), profile=ours)
-        relay.lanes.on_outcome(Outcome([make_finding()], profile=theirs))
+        relay.analyzers.on_result(AnalysisResult([make_finding()], profile=theirs))
         await verdict
         return sequence.reason
 
@@ -66,7 +66,7 @@ def test_a_finding_counts_only_if_the_replicas_own_profile_made_it(ours, theirs,
 def test_a_call_that_ray_cancels_costs_only_that_call():
     async def run():
         first, verdict = watched(relay := new_relay(asyncio.CancelledError()))
-        relay.lanes.on_outcome(Outcome([make_finding()]))
+        relay.analyzers.on_result(AnalysisResult([make_finding()]))
         assert await asyncio.wait_for(verdict, 30)
         return first.reason
 
@@ -79,7 +79,9 @@ def test_an_error_in_one_sequences_news_costs_the_others_nothing():
         (broken, first), (other, second) = watched(relay, "broken"), watched(relay, "other")
         broken.take_finding = Mock(side_effect=KeyError)
         names = ("broken", "other")
-        relay.lanes.on_outcome(Outcome([replace(make_finding(), sequence=n) for n in names]))
+        relay.analyzers.on_result(
+            AnalysisResult([replace(make_finding(), sequence=n) for n in names])
+        )
         await asyncio.gather(first, second)
         return broken.reason, other.reason, other.judged
 
@@ -89,7 +91,7 @@ def test_an_error_in_one_sequences_news_costs_the_others_nothing():
 def test_a_replay_that_is_no_longer_needed_makes_way():
     async def run():
         relay = new_relay()
-        relay.row_bytes, relay.lanes.lanes = (2**20,), {"other": Mock(nbytes=0)}
+        relay.row_bytes, relay.analyzers.queues = (2**20,), {"other": Mock(nbytes=0)}
         (stuck, _), (following, _) = watched(relay, "stuck"), watched(relay, "following")
         started = asyncio.Queue()
 
@@ -98,7 +100,9 @@ def test_a_replay_that_is_no_longer_needed_makes_way():
             await asyncio.Future()
 
         stuck.ship_again = following.ship_again = ship_again
-        relay.lanes.on_outcome(Outcome(failures=dict.fromkeys(relay.sequences, "analyzer_lost")))
+        relay.analyzers.on_result(
+            AnalysisResult(failures=dict.fromkeys(relay.sequences, "analyzer_lost"))
+        )
         assert await started.get() == 2
         assert started.empty()  # both would not fit
         stuck.fail("cancelled")
@@ -110,30 +114,32 @@ def test_a_replay_that_is_no_longer_needed_makes_way():
 def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_replayed(
     monkeypatch,
 ):
-    monkeypatch.setattr(lanes, "OWN_BYTES", 2)
-    monkeypatch.setattr(lanes.Lane, "_store", lambda _, own: ([s.sequence for s in own], {}))
+    monkeypatch.setattr(analyzer_client, "OWN_BYTES", 2)
+    monkeypatch.setattr(
+        analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([s.sequence for s in own], {})
+    )
 
     async def run():
         outcomes = asyncio.Queue()
 
         async def analyze(name, sequences, ended, pieces):
             if sequences == ["s"]:
-                while len(lane.awaited) < 2:
+                while len(queue.awaited) < 2:
                     await asyncio.sleep(0.001)
                 raise ConnectionError
             findings = [replace(make_finding(4), sequence=each) for each in sequences]
-            return Outcome(findings, dict.fromkeys(sequences), dict.fromkeys(sequences))
+            return AnalysisResult(findings, dict.fromkeys(sequences), dict.fromkeys(sequences))
 
         def take(outcome):
             if outcomes.empty():
-                pool.release("s")  # as the relay does
+                client.release("s")  # as the relay does
             outcomes.put_nowait(outcome)
 
-        pool = lanes.Lanes(Mock(), take)
-        lane = pool.lanes["only"] = lanes.Lane(pool, "only")
-        lane.handle.analyze.remote = analyze
+        client = analyzer_client.AnalyzerClient(Mock(), take)
+        queue = client.queues["only"] = analyzer_client.AnalyzerQueue(client, "only")
+        queue.handle.analyze.remote = analyze
         for name, start, rows in [("s", 0, b"01"), ("s", 2, b"2"), ("other", 0, b"0")]:
-            pool.put(Segment(name, start, pa.py_buffer(rows)))
+            client.put(Segment(name, start, pa.py_buffer(rows)))
         return [await asyncio.wait_for(outcomes.get(), 30) for _ in range(2)]
 
     failed, behind = asyncio.run(run())
@@ -143,65 +149,76 @@ def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_r
 
 
 def snapshots_of(monkeypatch, arrivals):
-    """The sequences in each call. An arrival is a name and a size, or None to let the lane run."""
-    monkeypatch.setattr(lanes.Lane, "_store", lambda _, own: ([s.sequence for s in own], {}))
+    """The sequences in each call. An arrival is a name and a size, or None to let the queue run."""
+    monkeypatch.setattr(
+        analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([s.sequence for s in own], {})
+    )
 
     async def run():
-        calls, released, pool = [], asyncio.Event(), lanes.Lanes(Mock(), Mock())
+        calls, released, client = (
+            [],
+            asyncio.Event(),
+            analyzer_client.AnalyzerClient(Mock(), Mock()),
+        )
 
         async def analyze(name, sequences, ended, pieces):
             released.set() if ended else calls.append("".join(sequences))
-            return Outcome()
+            return AnalysisResult()
 
-        lane = pool.lanes["only"] = lanes.Lane(pool, "only")
-        lane.handle.analyze.remote = analyze
+        queue = client.queues["only"] = analyzer_client.AnalyzerQueue(client, "only")
+        queue.handle.analyze.remote = analyze
         for arrival in arrivals:
             if arrival:
-                pool.put(Segment(arrival[0], 0, pa.py_buffer(bytes(arrival[1]))))
+                client.put(Segment(arrival[0], 0, pa.py_buffer(bytes(arrival[1]))))
             else:
                 await asyncio.sleep(0)
         async with asyncio.timeout(30):
-            while lane.nbytes:
+            while queue.nbytes:
                 await asyncio.sleep(0.001)
-        pool.release("a")
+        client.release("a")
         await asyncio.wait_for(released.wait(), 30)
         return calls
 
     return asyncio.run(run())
 
 
-def test_the_first_window_of_an_idle_lane_waits_for_others(monkeypatch):
-    monkeypatch.setattr(lanes, "SPACING_SECONDS_A_SEQUENCE", 1000)
-    monkeypatch.setattr(lanes, "MAX_SPACING_SECONDS", 1)
+def test_the_first_window_of_an_idle_queue_waits_for_others(monkeypatch):
+    monkeypatch.setattr(analyzer_client, "SPACING_SECONDS_A_SEQUENCE", 1000)
+    monkeypatch.setattr(analyzer_client, "MAX_SPACING_SECONDS", 1)
     assert snapshots_of(monkeypatch, [("a", 1), *[None] * 20, ("b", 1)]) == ["ab"]
 
 
 def test_later_windows_do_not_put_a_snapshot_off():
     async def run():
-        lane = lanes.Lane(Mock(), "only")
-        lane.put(Segment("a", 0, None))
-        due = lane.next_call
-        lane.put(Segment("b", 0, None))
-        assert lane.next_call == due > 0
+        queue = analyzer_client.AnalyzerQueue(Mock(), "only")
+        queue.put(Segment("a", 0, None))
+        due = queue.next_call
+        queue.put(Segment("b", 0, None))
+        assert queue.next_call == due > 0
 
     asyncio.run(run())
 
 
 @pytest.mark.parametrize(("names", "calls"), [("abc", ["abc"]), ("abcde", ["ab", "cde"])])
 def test_a_burst_goes_in_stages_and_a_small_rest_joins_the_last(monkeypatch, names, calls):
-    monkeypatch.setattr(lanes, "OWN_BYTES", 20)
+    monkeypatch.setattr(analyzer_client, "OWN_BYTES", 20)
     assert snapshots_of(monkeypatch, [(name, 10) for name in names]) == calls
 
 
 def test_small_segments_are_stored_joined_and_large_ones_uncopied(monkeypatch):
-    monkeypatch.setattr(lanes.ray, "put", lambda snapshot: snapshot)
-    schema, sizes = COLUMNS.with_metadata({"a": "b"}), (10, 0, 20, lanes.SMALL_BYTES, 30, 5)
+    monkeypatch.setattr(analyzer_client.ray, "put", lambda snapshot: snapshot)
+    schema, sizes = (
+        COLUMNS.with_metadata({"a": "b"}),
+        (10, 0, 20, analyzer_client.SMALL_BYTES, 30, 5),
+    )
     segments = [
         Segment("s", i, pa.py_buffer(bytes([i]) * size) if size else None)
         for i, size in enumerate(sizes)
     ]
-    joint = SimpleNamespace(schema=schema, join=lambda rows: rows)
-    (stored,), _ = lanes.Lane._store(SimpleNamespace(pool=SimpleNamespace(joint=joint)), segments)
+    merger = SimpleNamespace(schema=schema, join=lambda rows: rows)
+    (stored,), _ = analyzer_client.AnalyzerQueue._store(
+        SimpleNamespace(client=SimpleNamespace(merger=merger)), segments
+    )
     assert stored.schema.equals(schema, check_metadata=True)
     assert decode(stored) == segments
     assert [*map(len, stored["rows"].chunks)] == [3, 1, 2]

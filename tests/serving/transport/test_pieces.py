@@ -1,4 +1,4 @@
-"""Shared prefixes from the tracker to a lane's queue, over a real socket."""
+"""Shared prefixes from the tracker to a queue's queue, over a real socket."""
 
 import asyncio
 from dataclasses import replace
@@ -13,7 +13,7 @@ from pipelines.policy.rules import Policy
 from serving.engine.worker import shipper
 from serving.engine.worker.shadow import Shadow
 from serving.engine.worker.tracker import REPLAY, TAG, Tracker
-from serving.relay import analyzer_client as lanes
+from serving.relay import analyzer_client
 from serving.relay.backlog import Backlog
 from serving.relay.relay import Relay
 from serving.relay.sequence import Sequence
@@ -27,14 +27,16 @@ ROW = LAYOUT.row_bytes
 
 
 class Rig:
-    """A slot's row starts as its number. No analyzer takes anything from the lane."""
+    """A slot's row starts as its number. No analyzer takes anything from the queue."""
 
     async def start(self, folder, queue_rows=1000, arena_rows=1000):
         self.relay = Relay(Mock(), Mock(), queue_rows * ROW)
-        self.relay.outbox = Mock()
-        self.lane = self.relay.lanes.lanes["only"] = lanes.Lane(self.relay.lanes, "only")
-        self.lane.task.cancel()
-        self.relay.lanes.handle.broadcast.side_effect = TimeoutError
+        self.relay.policy_actor = Mock()
+        self.queue = self.relay.analyzers.queues["only"] = analyzer_client.AnalyzerQueue(
+            self.relay.analyzers, "only"
+        )
+        self.queue.task.cancel()
+        self.relay.analyzers.handle.broadcast.side_effect = TimeoutError
         connected = self.relay.listen(address := str(folder / "s"), 1)
         self.shadow = Shadow(LAYOUT, LAST + 1, BLOCK)
         for slot in range((LAST + 1) * BLOCK):
@@ -69,12 +71,14 @@ class Rig:
 
     def values(self):
         """Of the latest request's cached rows, as they wait for the analyzer."""
-        parts = [segment.rows[0] for segment in self.lane.queue if segment.sequence == self.name]
+        parts = [
+            segment.rows[0] for segment in self.queue.segments if segment.sequence == self.name
+        ]
         return [value for part in parts for value in LAYOUT.tensor(part)[:, 0, 0, 0].tolist()][:-1]
 
     def release(self):
         for name in self.relay.sequences:
-            self.relay.lanes.release(name)
+            self.relay.analyzers.release(name)
 
 
 @pytest.fixture
@@ -135,7 +139,7 @@ def test_rewritten_blocks_get_another_key(run):
         rig.shadow.copy_blocks([(5, 0)])
         assert await rig.request(0, 1) == 5
         assert rig.values() == [10, 11, 2, -1]
-        assert len({segment.shared for segment in rig.lane.queue} - {None}) == 3
+        assert len({segment.shared for segment in rig.queue.segments} - {None}) == 3
 
     run(test)
 
@@ -174,19 +178,19 @@ def test_a_prefix_goes_unshared_where_the_room_is_in_scraps(run):
         for place in [arena.reserve(1) for _ in range(12)]:
             arena.returned[place.start] = bool(place.start % PIECE)
         assert await rig.request(0, 1) == 5
-        assert not any(segment.shared for segment in rig.lane.queue)
+        assert not any(segment.shared for segment in rig.queue.segments)
         assert rig.relay.sequences[rig.name].reason is None
 
     run(test, arena_rows=12)
 
 
 def test_a_snapshot_counts_each_of_its_pieces_once(run, monkeypatch):
-    monkeypatch.setattr(lanes, "SNAPSHOT_BYTES", 2 * PIECE * ROW)
+    monkeypatch.setattr(analyzer_client, "SNAPSHOT_BYTES", 2 * PIECE * ROW)
 
     async def test(rig):
         for blocks in [(0, 1), (0, 1), (2, 3, 4, 5)]:
             await rig.request(*blocks)
-        segments, _ = rig.lane._take()
+        segments, _ = rig.queue._take()
         assert [segment.sequence for segment in segments] == ["s0", "s0", "s1", "s1", "s2"]
 
     run(test)

@@ -9,7 +9,7 @@ from vllm.outputs import CompletionOutput, RequestOutput
 
 from pipelines.actors.policy_actor import Verdict
 from pipelines.policy.rules import Policy
-from serving.engine.frontend.hold import Hold
+from serving.engine.frontend.hold import OutputHold
 from serving.relay.sequence import Sequence
 from tests.pipelines.rig import make_finding, new_report
 
@@ -59,7 +59,7 @@ def run_case(draw):
     ]
     limits, report = list(expected(policy, steps, breaches)), new_report(policy)
     sequence, released = Sequence(report.subject, policy, PROMPT, interval), []
-    hold = Hold(sequence, decode, released.append)
+    hold = OutputHold(sequence, decode, released.append)
     blocking = policy.enforces and any(rule["action"] == "block" for rule in rules)
     limit, stop, sent, judged, lost = 0 if blocking else math.inf, None, 0, 0, False
     edges = {0}
@@ -111,7 +111,7 @@ def test_a_failed_engine_releases_nothing(reason):
     rule = {"name": "a", "signal": "svd.ratio", "above": 1, "action": "block"}
     policy = Policy(mode="enforce", on_unchecked="allow", rules=[rule])
     sequence, released = Sequence(new_report().subject, policy, PROMPT, 4), []
-    hold = Hold(sequence, decode, released.append)
+    hold = OutputHold(sequence, decode, released.append)
     sequence.extend([0, 1], False)
     hold.put(delta([0, 1], False))
     sequence.fail("cancelled")

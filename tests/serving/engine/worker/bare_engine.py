@@ -43,9 +43,9 @@ def run_load(config, capture, prefix, prompts, lengths):
         finally:
             engine.shutdown()
 
-    joint = ranks.listen(capture.address, 1, take)
+    merger = ranks.listen(capture.address, 1, take)
     outputs, description = asyncio.run(run())
-    layout = joint.result().layout
+    layout = merger.result().layout
     rows = {
         name: [
             row for segment in own for row in enumerate(layout.tensor(segment.rows), segment.start)

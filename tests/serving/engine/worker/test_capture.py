@@ -12,7 +12,7 @@ import pytest
 import torch
 from prometheus_client import REGISTRY
 
-from serving.engine.capture import Capture
+from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure
 from serving.engine.worker.tap import Target, write_rows_torch, write_rows_triton
 from serving.settings.model import Settings
@@ -38,7 +38,9 @@ def test_every_position_leaves_once_and_is_right(device, tmp_path):
     flags = (*FLAGS, f"--dtype={str(dtype).removeprefix('torch.')}")
     config = configure(Settings(model=model, vllm_flags=flags))
     # The arena holds far fewer rows than pass through it.
-    capture = Capture(layers=LAYERS, heads=HEADS, interval=8, arena_bytes=2**21, folder=tmp_path)
+    capture = CaptureConfig(
+        layers=LAYERS, heads=HEADS, interval=8, arena_bytes=2**21, folder=tmp_path
+    )
     # Odd batch sizes, which graphs pad; chunks; a shared prefix; more tokens than fit.
     prefix = (draw := random.Random(0)).choices(range(10, 500), k=70)
     prompts = [prefix * (i < 3) + draw.choices(range(10, 500), k=1 + 7 * i) for i in range(19)]

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from analyzers import singular_values
-from serving.engine.capture import Capture
+from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure
 from serving.settings.model import Settings
 from tests.harness import SHAPE, save_tiny_model
@@ -84,7 +84,7 @@ def test_rows_and_spectra(name, device, tmp_path):
         Settings(model=model, layers="0" if name == "fp8" else "auto", vllm_flags=flags)
     )
     assert config.layers == case.layers
-    capture = Capture(
+    capture = CaptureConfig(
         layers=config.layers, heads=config.heads, interval=8, arena_bytes=2**24, folder=tmp_path
     )
     if name == "sliding":  # whose cache groups must still get room for one longest sequence
