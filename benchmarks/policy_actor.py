@@ -19,8 +19,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from analyzers import SIGNALS
-from pipelines.actors.policy_actor import Ending, PolicyActor, Update
+from pipelines.actors.policy_actor import PolicyActor
 from pipelines.formats.finding import Finding
+from pipelines.messages import Ended, Measured, Started
 from pipelines.policy.report import Subject
 from pipelines.policy.rules import Policy
 
@@ -41,9 +42,9 @@ def calls(run: int, layers: int, heads: int, traced: bool) -> list[bytes]:
         values = {key: draw.random(shape) for key, shape in shapes.items()}
         return Finding(name, step, step + 255, (*range(layers),), (*range(heads),), values)
 
-    rounds = [[Update(subject, policy) for subject in subjects]]
-    rounds += [[Update(s, policy, finding(s.sequence, step)) for s in subjects] for step in STEPS]
-    rounds += [[Update(s, policy, Ending(None, len(STEPS), False, False)) for s in subjects]]
+    rounds = [[Started(subject, policy) for subject in subjects]]
+    rounds += [[Measured(s, policy, finding(s.sequence, step)) for s in subjects] for step in STEPS]
+    rounds += [[Ended(s, policy, None, len(STEPS)) for s in subjects]]
     return [pickle.dumps(updates, 5) for updates in rounds]
 
 

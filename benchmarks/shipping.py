@@ -19,7 +19,7 @@ from results import add_json_flag, finish, seconds, spread
 from shape import DEVICE, LAYOUT
 
 from pipelines.analysis.loader import Loader
-from pipelines.formats.snapshot import decode, encode
+from pipelines.formats.snapshot import Segment, decode, encode
 from serving.embedded.cluster import embedded_ray, prepare_environment
 from serving.engine.worker.shadow import Shadow
 from serving.engine.worker.shipper import Shipper
@@ -36,7 +36,7 @@ def stages(sequences: int, count: int, address: str) -> dict[str, Callable[[], o
 
     rows, arrived = np.ones((count, LAYOUT.row_bytes), np.uint8), SimpleQueue()
     slots = np.arange(count)[:, None].repeat(len(LAYOUT.heads.layers), 1)
-    ranks.listen(address, 1, lambda _, batch: arrived.put(batch), brief=lambda _: True)
+    ranks.listen(address, 1, lambda _, batch: arrived.put(batch), in_place=lambda _: True)
     shadow, loader, target = Shadow(LAYOUT, -(-count // BLOCK), BLOCK), Loader(DEVICE, 0), +rows
     shipper, segments, stored = Shipper(LAYOUT, shadow, rows.nbytes, address), [], []
 
@@ -46,7 +46,7 @@ def stages(sequences: int, count: int, address: str) -> dict[str, Callable[[], o
             assert shipper.ship(str(number), 0, own) == len(own), "the arena was not returned"
         shipper.flush()
         while sum(segment.rows.size for segment in segments) < rows.nbytes:
-            segments.extend(arrived.get())
+            segments.extend(Segment(*each[:3]) for each in arrived.get())
 
     def store() -> None:
         stored.append(analyzer_client.store(encode(LAYOUT.to_schema(), segments)))

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import psutil
 import pyarrow as pa
-import ray
 import torch
 from prometheus_client import Gauge, Metric
 from ray import serve
@@ -14,9 +13,10 @@ from ray import serve
 from pipelines.actors import metrics, tracing
 from pipelines.actors.leases import Leases
 from pipelines.actors.watchdog import die_if_stalled
-from pipelines.analysis.analysis import Analysis, AnalysisResult
+from pipelines.analysis.analysis import Analysis
 from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import Layout
+from pipelines.messages import AnalysisRequest, AnalysisResult
 
 GPU_STATE_SHARE = 0.62  # of an analyzer's part of a GPU; the rest is its context and scratch
 CPU_STATE_SHARE = 1 / 8  # of the machine's memory
@@ -81,26 +81,16 @@ class Analyzer:
     async def metrics(self) -> list[Metric]:
         return metrics.collect(analyzer=self.id)
 
-    async def analyze(
-        self,
-        name: str,
-        snapshots: list[ray.ObjectRef],
-        ended: list[str],
-        pieces: dict[str, ray.ObjectRef] | None = None,
-    ) -> AnalysisResult | None:
-        """Analyze at most one snapshot, after forgetting the `ended`. None if `name` is another's.
-
-        The snapshot comes in a list so that Serve passes its reference on unopened. `pieces` has
-        the rows that it only names.
-        """
-        if name != self.id:
+    async def analyze(self, request: AnalysisRequest) -> AnalysisResult | None:
+        """None if the request is meant for another analyzer."""
+        if request.analyzer != self.id:
             return None
-        snapshot = await snapshots[0] if snapshots else None
-        pieces = pieces or {}
-        shared = dict(zip(pieces, await asyncio.gather(*pieces.values()), strict=True))
+        snapshot = await request.snapshot if request.snapshot else None
+        rows = await asyncio.gather(*request.pieces.values())
+        shared = dict(zip(request.pieces, rows, strict=True))
         self.leases.renew(snapshot["sequence"].to_pylist() if snapshot else ())
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self.thread, self._analyze, snapshot, shared, ended)
+        work = self.thread.submit(self._analyze, snapshot, shared, request.ended)
+        return await asyncio.wrap_future(work)
 
     def _analyze(
         self, snapshot: pa.Table | None, shared: dict[str, pa.Buffer], ended: list[str]

@@ -4,7 +4,6 @@ import asyncio
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import islice
 from typing import get_args
 from weakref import WeakValueDictionary
@@ -19,40 +18,10 @@ from pipelines.actors.memory_kills import watch_memory_kills
 from pipelines.actors.watchdog import die_if_stalled
 from pipelines.formats.finding import Finding
 from pipelines.log import logger
-from pipelines.policy.report import ACTIONS, Action, Reason, Report, Status, Subject
+from pipelines.messages import FAILED, Ended, Measured, Update, Verdict
+from pipelines.policy.report import ACTIONS, Action, Reason, Report, Status
 from pipelines.policy.rules import Policy
 from pipelines.policy.store import ReportStore
-
-
-@dataclass
-class Ending:
-    reason: Reason | None
-    windows: int  # how many the replica has had a verdict on
-    enforced: bool
-    wants_report: bool
-    text: tuple[int, list[str]] | None = None  # what `Report.keep_text` takes
-
-
-@dataclass
-class Update:
-    """News of one sequence: that it exists, its next finding, or its ending."""
-
-    subject: Subject
-    policy: Policy  # that was in force when it began
-    news: Finding | Ending | None = None
-
-
-@dataclass
-class Verdict:
-    status: Status
-    action: Action
-    windows: int = 0  # that it rests on
-    cleared: float = 0  # tokens that may be released
-    report: bytes | None = None  # as JSON, in answer to an ending that wants it
-    reason: Reason | None = None  # if it is unchecked
-
-
-FAILED = Verdict("unchecked", "allow", reason="internal_error")  # says nothing of the sequence
 
 
 class PolicyActor:
@@ -112,8 +81,7 @@ class PolicyActor:
         """No ending will come for these: their replica is gone."""
         for sequence in sequences:
             if report := self.store.by_sequence.get(sequence):
-                ending = Ending("cancelled", report.windows, enforced=False, wants_report=False)
-                self._judge_alone(Update(report.subject, report.policy, ending))
+                self._judge_alone(Ended(report.subject, report.policy, "cancelled", report.windows))
 
     def _judge_alone(self, update: Update) -> Verdict:
         """An error costs no other sequence its verdict, and leaves no report that lists fail on."""
@@ -125,16 +93,16 @@ class PolicyActor:
             return FAILED
 
     def _judge(self, update: Update) -> Verdict:
-        subject, news = update.subject, update.news
+        subject = update.subject
         report = self.store.by_sequence.get(subject.sequence)
         report = report or Report(subject, self._adopt(update.policy))
         if report.status == "running":  # an ending is sent again if its answer was lost
-            if isinstance(news, Finding) and not report.stopped:
-                self._judge_window(report, news)
-            elif isinstance(news, Ending):
-                self._end(report, news)
+            if isinstance(update, Measured) and not report.stopped:
+                self._judge_window(report, update.finding)
+            elif isinstance(update, Ended):
+                self._end(report, update)
             self.store.put(report)
-        wanted = isinstance(news, Ending) and news.wants_report
+        wanted = isinstance(update, Ended) and update.wants_report
         text = orjson.dumps(report.to_json()) if wanted else None
         verdict = report.status, report.action, report.windows, report.cleared
         return Verdict(*verdict, text, report.reason)
@@ -150,7 +118,7 @@ class PolicyActor:
         attributes = {"step": finding.step, "action": report.action, "fired": fired or None}
         self.tracing.record("headwatch.policy", report.subject.traceparent, started, attributes)
 
-    def _end(self, report: Report, ending: Ending) -> None:
+    def _end(self, report: Report, ending: Ended) -> None:
         # Windows are missing if this actor was replaced, or its store had no room for them.
         missing = report.windows != ending.windows
         report.end(ending.reason or ("policy_lost" if missing else None), ending.enforced)

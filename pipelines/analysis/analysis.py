@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 from math import prod
 
@@ -16,11 +16,12 @@ from analyzers.detectors.detector import Detector, Weights
 from analyzers.heads import Heads
 from analyzers.windows import History, Windows
 from pipelines.analysis.loader import Loader
-from pipelines.formats.entries import Entry, EntryRequest, search, write_entries
+from pipelines.formats.entries import EntryRequest, search, write_entries
 from pipelines.formats.finding import Finding
 from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import Layout, Segment, as_buffer, decode, encode
 from pipelines.log import logger
+from pipelines.messages import AnalysisResult
 from pipelines.policy.report import Reason
 
 BATCH_SHARE = 0.1  # of the memory for histories, analyzed at once; scratch is three times that
@@ -28,19 +29,6 @@ BATCH_BYTES = 2**30  # and at most this
 ROWS_A_WINDOW = 32  # about what a window widens to float32 at any length
 SHARED_SHARE = 0.1  # beside that memory, for the rows of prefixes that prompts share
 WARM_UP = "warm-up"
-
-
-@dataclass
-class AnalysisResult:
-    findings: list[Finding] = field(default_factory=list)
-    failures: dict[str, Reason] = field(default_factory=dict)  # these sequences are forgotten
-    entries: dict[str, list[Entry]] = field(default_factory=dict)  # attention tokens
-    profile: str | None = None  # the hash of the one whose detectors ran
-
-    def keep_only(self, sequences: set[str]) -> None:
-        self.findings = [each for each in self.findings if each.sequence in sequences]
-        self.failures = {name: each for name, each in self.failures.items() if name in sequences}
-        self.entries = {name: each for name, each in self.entries.items() if name in sequences}
 
 
 class Analysis:

@@ -34,7 +34,7 @@ class Loader:
                 self.shared[name] = rows.clone() if name in wanted else rows
                 self.shared.move_to_end(name)
         self._make_room()
-        return [found.get(name, "overloaded") for name in names]  # the worker had no room
+        return [found.get(name, "overloaded") for name in names]  # its rows did not come
 
     def memo(self, segment: Segment) -> Memo | None:
         return self.memos.setdefault(segment.shared, {}) if segment.shared else None

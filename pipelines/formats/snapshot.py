@@ -84,11 +84,11 @@ class Layout(BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
 @dataclass
 class Segment:
-    """Consecutive rows of one sequence. The worker gives them, and the relay their meaning."""
+    """Consecutive rows of one sequence within one window: one record of a snapshot's table."""
 
     sequence: str
     start: int  # the position of the first row
-    rows: pa.Buffer | None  # None, unless `shared`: the worker had no room, and they are lost
+    rows: pa.Buffer | None  # None for a `shared` piece, whose rows travel beside the snapshot
     token_ids: np.ndarray | None = None
     step: int | None = None  # of the window that the rows belong to
     length: int | None = None  # at which that window ends

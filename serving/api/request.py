@@ -11,8 +11,8 @@ from opentelemetry.trace import Tracer
 from starlette.types import Scope
 
 from pipelines.actors import tracing
-from pipelines.actors.policy_actor import Verdict
 from pipelines.formats.profile import Profile
+from pipelines.messages import Verdict
 from pipelines.policy.report import ACTIONS, STATUSES, Subject
 from pipelines.policy.rules import Policy
 from serving.api.fields import RequestFields

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from pipelines.actors import tracing
-from pipelines.actors.policy_actor import Verdict
+from pipelines.messages import Verdict
 from pipelines.policy.report import ACTIONS, STATUSES
 from serving.relay.sequence import Sequence
 

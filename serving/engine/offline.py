@@ -22,7 +22,7 @@ from vllm.v1.executor import Executor
 
 from analyzers.detectors.syntax import TRUSTED
 from pipelines.errors import UserError
-from pipelines.formats.snapshot import Layout, Segment
+from pipelines.formats.snapshot import Layout
 from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.config import configure
 from serving.engine.frontend.rendering import speller_of
@@ -34,6 +34,7 @@ from serving.prompts.untrusted import Brackets, Trust, plain_prompt
 from serving.relay.backlog import Backlog
 from serving.settings.model import Settings
 from serving.transport import ranks
+from serving.transport.messages import Received, Rows
 
 BATCH_TOKENS = 4096  # in the engine at once, unless one prompt is longer
 WAIT_SECONDS = 120  # for rows that have been computed
@@ -60,7 +61,7 @@ class OfflineEngine(ExitStack):
         options = {"add_generation_prompt": True, **(args.default_chat_template_kwargs or {})}
         self.chat_params = ChatParams(self.template, args.chat_template_content_format, options)
         self.max_length: int = self.config.vllm.model_config.max_model_len
-        self.arrivals: SimpleQueue[tuple[int, list[Segment] | Exception]] = SimpleQueue()
+        self.arrivals: SimpleQueue[tuple[int, list[Received] | Exception]] = SimpleQueue()
         self.requests = 0
         self.engine: Any = None
 
@@ -153,10 +154,10 @@ class OfflineEngine(ExitStack):
         rank, batch = self.arrivals.get(timeout=WAIT_SECONDS)
         if isinstance(batch, Exception):
             raise batch
-        for segment in batch:
-            if segment.rows is None:
+        for message in batch:
+            if not isinstance(message, Rows):  # it keeps no pieces, so these rows are lost
                 raise UserError("the rows outgrew the queue: raise HEADWATCH_QUEUE_BYTES")
-            backlogs[segment.sequence].add(rank, segment.start, segment.rows)
+            backlogs[message.sequence].add(rank, message.start, message.rows)
 
     def start(self) -> None:
         if self.engine:

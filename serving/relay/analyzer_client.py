@@ -14,9 +14,9 @@ from prometheus_client import Gauge
 from ray.exceptions import OutOfMemoryError, RayActorError
 
 from pipelines.actors.calls import answer_of, ask_all
-from pipelines.analysis.analysis import AnalysisResult
 from pipelines.formats.snapshot import Segment, encode
 from pipelines.log import logger
+from pipelines.messages import AnalysisRequest, AnalysisResult
 from pipelines.policy.report import Reason
 from serving.transport.ranks import RankMerger, RankRows
 
@@ -104,7 +104,7 @@ class AnalyzerQueue:
                 await asyncio.wait([stored])
                 await self.calling.acquire()
             try:
-                result = await self._call(*await stored, ended)
+                result = await self._call(AnalysisRequest(self.name, *await stored, ended))
             except RayActorError:
                 result = None
             except Exception as error:
@@ -124,8 +124,8 @@ class AnalyzerQueue:
             result.keep_only(self.awaited.popleft())
             self.client.on_result(result)
 
-    async def _call(self, snapshots: list, pieces: dict, ended: list[str]) -> AnalysisResult | None:
-        return await answer_of(self.handle.analyze.remote(self.name, snapshots, ended, pieces))
+    async def _call(self, request: AnalysisRequest) -> AnalysisResult | None:
+        return await answer_of(self.handle.analyze.remote(request))
 
     async def _wait_for_turn(self) -> None:
         await self.wake.wait()
@@ -153,12 +153,10 @@ class AnalyzerQueue:
             self.wake.clear()
         return segments, ended
 
-    def _store(
-        self, segments: list[Segment]
-    ) -> tuple[list[ray.ObjectRef], dict[str, ray.ObjectRef]]:
+    def _store(self, segments: list[Segment]) -> tuple[Any, dict[str, Any]]:
         """Put the snapshot into Ray's object store, and those of its pieces that are not there."""
         if not segments:
-            return [], {}
+            return None, {}
         merger, joined, pieces = self.client.merger, [], {}
         for segment in segments:
             parts = cast(RankRows, segment.rows)
@@ -169,7 +167,7 @@ class AnalyzerQueue:
                     if piece.stored is None:
                         piece.stored = ray.put(merger.join(parts))
                 pieces[segment.shared] = piece.stored
-        return [store(encode(merger.schema, joined))], pieces
+        return store(encode(merger.schema, joined)), pieces
 
 
 class AnalyzerClient:

@@ -10,8 +10,8 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
 from pipelines.actors.calls import answer_of
-from pipelines.actors.policy_actor import Update, Verdict
 from pipelines.log import logger
+from pipelines.messages import Update, Verdict
 from serving.refusal import Refusal
 
 SPACING_SECONDS = 0.02

@@ -10,9 +10,9 @@ from typing import cast, get_args
 import orjson
 from prometheus_client import Counter, Gauge
 
-from pipelines.actors.policy_actor import Verdict
 from pipelines.formats.snapshot import Segment
 from pipelines.log import logger
+from pipelines.messages import Verdict
 from pipelines.recording.file import Header, Trailer
 from pipelines.recording.writer import Outcome, PartialFile, RecordingWriter
 from serving.relay.sequence import Sequence

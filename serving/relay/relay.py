@@ -4,25 +4,32 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import orjson
 from prometheus_client import Counter, Gauge, Histogram
 
 from pipelines.actors.leases import RENEW_SECONDS
-from pipelines.actors.policy_actor import FAILED, Ending, Update, Verdict
-from pipelines.analysis.analysis import AnalysisResult
 from pipelines.formats.entries import Entry
 from pipelines.formats.finding import Finding
-from pipelines.formats.snapshot import Layout, Segment
+from pipelines.formats.snapshot import Layout
 from pipelines.log import logger
+from pipelines.messages import FAILED, AnalysisResult, Ended, Measured, Started, Verdict
 from pipelines.policy.report import Reason, Report
-from serving.relay.analyzer_client import AnalyzerClient, size_of
+from serving.relay.analyzer_client import AnalyzerClient
 from serving.relay.policy_client import PolicyClient
 from serving.relay.recorder import Recorder
 from serving.relay.replays import Replays
 from serving.relay.sequence import Sequence
 from serving.transport import ranks
+from serving.transport.messages import (
+    PieceEviction,
+    PieceReference,
+    Received,
+    Rows,
+    RowsInArena,
+    RowsLost,
+)
 from serving.transport.pieces import Pieces
 
 ENDING_ATTEMPTS = 3
@@ -82,9 +89,7 @@ class Relay:
 
     def take_tokens(self, sequence: Sequence, tokens: Iterable[int], finished: bool) -> None:
         if not sequence.step:
-            self.policy_actor.send(
-                Update(sequence.subject, sequence.policy)
-            )  # it now shows as running
+            self.policy_actor.send(Started(sequence.subject, sequence.policy))
         if sequence.extend(tokens, finished):
             self._forward(sequence)
 
@@ -93,7 +98,9 @@ class Relay:
     def listen(self, address: str, count: int) -> asyncio.Task[Layout]:
         """The task ends once so many workers have connected, which they do as the engine starts."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
-        merger = ranks.listen(address, count, lambda *a: soon(self._take_batch, *a), self._brief)
+        merger = ranks.listen(
+            address, count, lambda *a: soon(self._take_batch, *a), self._stays_in_arena
+        )
 
         async def connected() -> Layout:
             await self.analyzers.prepare(await asyncio.wrap_future(merger))
@@ -102,35 +109,38 @@ class Relay:
 
         return asyncio.create_task(connected())
 
-    def _brief(self, notice: ranks.Notice) -> bool:
-        """Kept pieces, and rows that wait for a disk, must not take the arena from the rest."""
-        return not (notice.shared or (self.recorder and notice.sequence in self.recorder.running))
+    def _stays_in_arena(self, message: RowsInArena) -> bool:
+        """Kept pieces, and rows that wait for a disk, would occupy the arena for too long."""
+        return not (message.piece or (self.recorder and message.sequence in self.recorder.running))
 
-    def _take_batch(self, rank: int, batch: list[Segment] | Exception) -> None:
+    def _take_batch(self, rank: int, batch: list[Received] | Exception) -> None:
         if isinstance(batch, list):
-            for segment in batch:
-                self._take_rows(rank, segment)
+            for message in batch:
+                self._take_message(rank, message)
         elif not isinstance(batch, OSError):  # as when the engine ends, which says why
             logger.error("No more rows come from the worker", exc_info=batch)
 
-    def _take_rows(self, rank: int, segment: Segment) -> None:
-        self.shipped.inc(size_of(segment))
-        pieces, key = self.pieces[rank], segment.shared
-        if key and not segment.sequence:
-            return pieces.drop(key)
-        if key and segment.rows is not None:
-            pieces.keep(key, segment.rows)
-        self._alone(segment.sequence, self._add_rows, rank, segment)
+    def _take_message(self, rank: int, message: Received) -> None:
+        if isinstance(message, PieceEviction):
+            return self.pieces[rank].drop(message.piece)
+        if isinstance(message, RowsLost):
+            return self._alone(message.sequence, Sequence.fail, "overloaded")
+        if isinstance(message, Rows):
+            self.shipped.inc(message.rows.size)
+            if message.piece:
+                self.pieces[rank].keep(message.piece, message.rows)
+        self._alone(message.sequence, self._add_rows, rank, message)
 
-    def _add_rows(self, sequence: Sequence, rank: int, segment: Segment) -> None:
+    def _add_rows(self, sequence: Sequence, rank: int, message: Rows | PieceReference) -> None:
         if sequence.decided:
             return
-        key = segment.shared
-        claim = self.pieces[rank].claim(key) if key else None  # which counts from here on
-        rows, size = (claim.piece.rows, 0) if claim else (segment.rows, size_of(segment))
-        if rows is None or self.nbytes + size > self.max_bytes:
+        # A piece counts towards `nbytes` by its claim, once for all the sequences that have it.
+        claim = self.pieces[rank].claim(message.piece) if message.piece else None
+        rows = claim.piece.rows if claim else cast(Rows, message).rows
+        size = 0 if claim else rows.size
+        if self.nbytes + size > self.max_bytes:
             return sequence.fail("overloaded")
-        sequence.backlog.add(rank, segment.start, rows, claim)
+        sequence.backlog.add(rank, message.start, rows, claim)
         self.held_bytes += size
         self._forward(sequence)
 
@@ -174,7 +184,7 @@ class Relay:
                 self.other_profiles.add(profile)
             sequence.fail("profile_mismatch")
         elif sequence.take_finding(finding.step):
-            answer = self.policy_actor.send(Update(sequence.subject, sequence.policy, finding))
+            answer = self.policy_actor.send(Measured(sequence.subject, sequence.policy, finding))
             answer.add_done_callback(partial(self._take_verdict, sequence))
 
     def _take_failure(self, sequence: Sequence, reason: Reason) -> None:
@@ -210,15 +220,14 @@ class Relay:
         return verdict
 
     async def _end(self, sequence: Sequence, wants_report: bool) -> Verdict:
-        ending = Ending(sequence.reason, sequence.judged, bool(sequence.blocked), wants_report)
+        outcome = sequence.reason, sequence.judged, bool(sequence.blocked)
+        ending = Ended(sequence.subject, sequence.policy, *outcome, wants_report)
         if self.texts:
             released = sequence.prompt_length + int(min(sequence.cleared, sequence.step))
             texts = await asyncio.to_thread(self.texts, sequence.tokens[:released])
             ending.text = sequence.prompt_length, texts
         for _ in range(ENDING_ATTEMPTS):
-            if verdict := await self.policy_actor.send(
-                Update(sequence.subject, sequence.policy, ending)
-            ):
+            if verdict := await self.policy_actor.send(ending):
                 break
         if verdict and verdict != FAILED:
             return verdict

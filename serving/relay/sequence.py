@@ -15,8 +15,8 @@ from typing import Literal
 import numpy as np
 
 from analyzers.attention_tokens import Bias
-from pipelines.actors.policy_actor import Verdict
 from pipelines.formats.snapshot import Segment, window_end
+from pipelines.messages import Verdict
 from pipelines.policy.report import Reason, Subject
 from pipelines.policy.rules import Policy
 from serving.prompts.marks import Marks

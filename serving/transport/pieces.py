@@ -1,7 +1,7 @@
 """Pieces of cached prefixes, which a worker sends once and from then on only names.
 
-The worker decides which pieces are kept here, and bounds them. A segment of its stream with a key
-brings that piece if it has rows, refers to it if it has none, and drops it if it has no sequence.
+The worker decides which pieces the replica keeps, and bounds their number. `messages.py` has the
+messages that bring a piece, refer to it and evict it.
 """
 
 import threading

@@ -8,24 +8,15 @@ from concurrent.futures import Future
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from pipelines.formats.snapshot import Layout, Segment, as_buffer
+from pipelines.formats.snapshot import Layout, as_buffer
 from serving.transport.arena import ReplicaArena
+from serving.transport.messages import Received, Rows, RowsInArena, Sent
 from serving.transport.pieces import Claim
-
-
-class Notice(NamedTuple):
-    """What a worker says of a segment. With neither a place nor a key, its rows are lost."""
-
-    sequence: str
-    start: int
-    place: range = range(0)  # in the worker's arena
-    shared: str | None = None
 
 
 class RankRows(list[pa.Buffer]):
@@ -76,12 +67,12 @@ class RankMerger:
 def listen(
     address: str,
     ranks: int,
-    take: Callable[[int, list[Segment] | Exception], object],
-    brief: Callable[[Notice], bool] = lambda _: False,
+    take: Callable[[int, list[Received] | Exception], object],
+    in_place: Callable[[RowsInArena], bool] = lambda _: False,
 ) -> Future[RankMerger]:
-    """Threads pass each rank's segments to `take`, and at last why no more will come.
+    """Threads pass each rank's batches of messages to `take`, and at last why no more will come.
 
-    Rows that are needed for a `brief` time stay in their arena. The rest are copied out of it.
+    Rows stay in the arena if `in_place` says so, and otherwise are copied out of it.
     """
     listener, merger = socket.create_server(address, family=socket.AF_UNIX), Future[RankMerger]()
 
@@ -96,7 +87,7 @@ def listen(
     def read(rank: int, worker: _Worker) -> None:
         try:
             while True:
-                take(rank, [worker.open(each, brief(each)) for each in worker.connection.recv()])
+                take(rank, [worker.open(each, in_place) for each in worker.connection.recv()])
         except EOFError:
             take(rank, ConnectionError("the engine's worker has stopped"))
         except Exception as error:
@@ -115,8 +106,9 @@ class _Worker:
         self.arena = ReplicaArena(file := recv_handle(self.connection), self.layout.row_bytes)
         os.close(file)
 
-    def open(self, notice: Notice, in_place: bool) -> Segment:
-        rows = self.arena.borrow(notice.place) if notice.place else None
-        if rows is not None and not in_place:
-            rows = pa.py_buffer(np.copy(rows))
-        return Segment(notice.sequence, notice.start, rows, shared=notice.shared)
+    def open(self, message: Sent, in_place: Callable[[RowsInArena], bool]) -> Received:
+        if not isinstance(message, RowsInArena):
+            return message
+        rows = self.arena.borrow(message.place)
+        rows = rows if in_place(message) else pa.py_buffer(np.copy(rows))
+        return Rows(message.sequence, message.start, rows, message.piece)

@@ -14,7 +14,7 @@ import numpy as np
 from pipelines.formats.snapshot import Layout
 from serving.engine.worker.shadow import Shadow
 from serving.transport.arena import WorkerArena, new_file
-from serving.transport.ranks import Notice
+from serving.transport.messages import PieceEviction, PieceReference, RowsInArena, RowsLost, Sent
 
 SEGMENT_BYTES = 32 * 2**20
 BATCH_BYTES = 4 * SEGMENT_BYTES  # which then leave, while a step's next rows are gathered
@@ -38,10 +38,10 @@ class Shipper:
         self.piece_rows = -(-PIECE_ROWS // shadow.block_size) * shadow.block_size
         self.max_kept = min(kept_bytes, arena_bytes) // layout.row_bytes // self.piece_rows
         self.kept: OrderedDict[str, None] = OrderedDict()  # keys, the least recently used first
-        self.batch: list[Notice] = []
+        self.batch: list[Sent] = []
         self.slots: list[np.ndarray] = []  # of the rows that are yet to be copied,
         self.place = range(0)  # and where they go
-        self.queue: SimpleQueue[list[Notice]] = SimpleQueue()
+        self.queue: SimpleQueue[list[Sent]] = SimpleQueue()
         with socket.socket(socket.AF_UNIX) as end:
             end.connect(address)
             self.connection = Connection(end.detach())
@@ -56,7 +56,7 @@ class Shipper:
         """Ship the rows at `slots`, [n, layers], for as far as there is room. Returns how many."""
         done = 0
         while place := self.arena.reserve(min(len(slots) - done, self.segment_rows)):
-            self._put(Notice(sequence, start + done, place), slots[done : done + len(place)])
+            self._put(RowsInArena(sequence, start + done, place), slots[done : done + len(place)])
             done += len(place)
         return done
 
@@ -64,18 +64,18 @@ class Shipper:
         """Ship the piece in `blocks`, [n, layers], or only its key. Returns whether it had room."""
         if (key := self.shadow.name(blocks)) in self.kept:
             self.kept.move_to_end(key)
-            self.batch.append(Notice(sequence, start, shared=key))
+            self.batch.append(PieceReference(sequence, start, key))
             return True
         if not (place := self.arena.reserve(self.piece_rows, least=self.piece_rows)):
             return False
         if len(self.kept) == self.max_kept:
-            self.batch.append(Notice("", 0, shared=self.kept.popitem(last=False)[0]))
+            self.batch.append(PieceEviction(self.kept.popitem(last=False)[0]))
         self.kept[key] = None
-        self._put(Notice(sequence, start, place, key), self.shadow.slots(blocks))
+        self._put(RowsInArena(sequence, start, place, key), self.shadow.slots(blocks))
         return True
 
     def report_lost(self, sequence: str, start: int) -> None:
-        self.batch.append(Notice(sequence, start))
+        self.batch.append(RowsLost(sequence, start))
 
     def flush(self) -> None:
         if self.batch:
@@ -83,12 +83,12 @@ class Shipper:
             self.queue.put(self.batch)
             self.batch = []
 
-    def _put(self, notice: Notice, slots: np.ndarray) -> None:
-        if notice.place.start != self.place.stop:
+    def _put(self, message: RowsInArena, slots: np.ndarray) -> None:
+        if message.place.start != self.place.stop:
             self._copy()
-        self.place = range(notice.place.start - len(self.place), notice.place.stop)
+        self.place = range(message.place.start - len(self.place), message.place.stop)
         self.slots.append(slots)
-        self.batch.append(notice)
+        self.batch.append(message)
         if len(self.place) >= self.batch_rows:
             self.flush()
 

@@ -7,8 +7,9 @@ import pytest
 from prometheus_client import REGISTRY
 
 from pipelines.actors import metrics
-from pipelines.actors.policy_actor import Ending, PolicyActor, Update
+from pipelines.actors.policy_actor import PolicyActor
 from pipelines.formats.profile import HELD_OUT, Profile
+from pipelines.messages import Ended, Measured
 from pipelines.policy.rules import Policy
 from tests.pipelines.planted import HEADS, SIGNAL, profile
 from tests.pipelines.rig import make_finding, new_report
@@ -43,11 +44,11 @@ def judged(updates):
 
 def scored(name, policy, value, **subject):
     about = replace(new_report(sequence=name).subject, **subject)
-    return Update(about, policy, make_finding(1, {SIGNAL: value}))
+    return Measured(about, policy, make_finding(1, {SIGNAL: value}))
 
 
 def ended(update):
-    return replace(update, news=Ending(None, 1, enforced=False, wants_report=True))
+    return Ended(update.subject, update.policy, None, 1, wants_report=True)
 
 
 def test_a_rate_is_judged_by_the_threshold_that_its_own_replica_found():

@@ -14,8 +14,8 @@ from opentelemetry.trace import NoOpTracer
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 
-from pipelines.analysis.analysis import AnalysisResult
 from pipelines.formats.snapshot import Segment
+from pipelines.messages import AnalysisResult
 from pipelines.policy.rules import Policy
 from serving.api.fields import RequestFields
 from serving.api.request import CURRENT, WatchedRequest
@@ -114,8 +114,10 @@ def test_a_silent_analyzers_rows_are_freed_without_the_collector(
     monkeypatch.setattr(analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([*own], {}))
 
     async def run():
-        async def analyze(name, segments, ended, pieces):
-            return AnalysisResult() if segments[0].start < answers else await asyncio.Future()
+        async def analyze(request):
+            return (
+                AnalysisResult() if request.snapshot[0].start < answers else await asyncio.Future()
+            )
 
         client, left = analyzer_client.AnalyzerClient(Mock(), lambda _: None), []
         client.queues["only"] = analyzer_client.AnalyzerQueue(client, "only")

@@ -9,8 +9,8 @@ import pytest
 from prometheus_client import REGISTRY
 
 from pipelines import read_recording
-from pipelines.actors.policy_actor import Verdict
 from pipelines.formats.snapshot import Layout
+from pipelines.messages import Verdict
 from pipelines.policy.rules import Policy
 from pipelines.recording.writer import RecordingWriter
 from serving.relay.recorder import Recorder

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pytest
 from prometheus_client import REGISTRY
 
-from pipelines.actors.policy_actor import Verdict
-from pipelines.analysis.analysis import AnalysisResult
 from pipelines.formats.snapshot import COLUMNS, Segment, decode
+from pipelines.messages import AnalysisResult, Verdict
 from pipelines.policy.rules import Policy
 from serving.relay import analyzer_client
 from serving.relay.relay import Relay
@@ -122,8 +121,8 @@ def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_r
     async def run():
         outcomes = asyncio.Queue()
 
-        async def analyze(name, sequences, ended, pieces):
-            if sequences == ["s"]:
+        async def analyze(request):
+            if (sequences := request.snapshot) == ["s"]:
                 while len(queue.awaited) < 2:
                     await asyncio.sleep(0.001)
                 raise ConnectionError
@@ -161,8 +160,8 @@ def snapshots_of(monkeypatch, arrivals):
             analyzer_client.AnalyzerClient(Mock(), Mock()),
         )
 
-        async def analyze(name, sequences, ended, pieces):
-            released.set() if ended else calls.append("".join(sequences))
+        async def analyze(request):
+            released.set() if request.ended else calls.append("".join(request.snapshot))
             return AnalysisResult()
 
         queue = client.queues["only"] = analyzer_client.AnalyzerQueue(client, "only")
@@ -216,7 +215,7 @@ def test_small_segments_are_stored_joined_and_large_ones_uncopied(monkeypatch):
         for i, size in enumerate(sizes)
     ]
     merger = SimpleNamespace(schema=schema, join=lambda rows: rows)
-    (stored,), _ = analyzer_client.AnalyzerQueue._store(
+    stored, _ = analyzer_client.AnalyzerQueue._store(
         SimpleNamespace(client=SimpleNamespace(merger=merger)), segments
     )
     assert stored.schema.equals(schema, check_metadata=True)

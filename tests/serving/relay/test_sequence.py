@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pipelines.actors.policy_actor import Verdict
+from pipelines.messages import Verdict
 from pipelines.policy.report import Subject
 from pipelines.policy.rules import Policy
 from serving.relay.sequence import Sequence

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from vllm.outputs import CompletionOutput, RequestOutput
 
-from pipelines.actors.policy_actor import Verdict
+from pipelines.messages import Verdict
 from pipelines.policy.rules import Policy
 from serving.engine.frontend.hold import OutputHold
 from serving.relay.sequence import Sequence

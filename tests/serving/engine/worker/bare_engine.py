@@ -25,11 +25,11 @@ class Result(NamedTuple):
 
 def run_load(config, capture, prefix, prompts, lengths):
     """An untagged request caches `prefix`. Then all `prompts` run at once, as s0, s1 and so on."""
-    segments = defaultdict(list)
+    messages = defaultdict(list)
 
     def take(_, batch):
-        for segment in batch if isinstance(batch, list) else ():
-            segments[segment.sequence].append(segment)
+        for message in batch if isinstance(batch, list) else ():
+            messages[message.sequence].append(message)
 
     async def run():
         engine = await start_engine(config, capture)
@@ -38,7 +38,7 @@ def run_load(config, capture, prefix, prompts, lengths):
             calls = enumerate(zip(prompts, lengths, strict=True))
             outputs = await asyncio.gather(*(generate(engine, f"s{i}", *each) for i, each in calls))
             await generate(engine, "last", [10], 1)  # rows leave in order, so it marks the end
-            await asyncio.to_thread(wait_until, lambda: "last" in segments)
+            await asyncio.to_thread(wait_until, lambda: "last" in messages)
             return outputs, *await engine.collective_rpc("describe_engine")
         finally:
             engine.shutdown()
@@ -48,9 +48,9 @@ def run_load(config, capture, prefix, prompts, lengths):
     layout = merger.result().layout
     rows = {
         name: [
-            row for segment in own for row in enumerate(layout.tensor(segment.rows), segment.start)
+            row for message in own for row in enumerate(layout.tensor(message.rows), message.start)
         ]
-        for name, own in segments.items()
+        for name, own in messages.items()
     }
     return Result(outputs, rows, layout, description)
 

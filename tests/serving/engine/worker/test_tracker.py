@@ -12,6 +12,7 @@ from serving.engine.worker.shadow import Shadow
 from serving.engine.worker.shipper import Shipper
 from serving.engine.worker.tracker import TAG, Tracker
 from serving.transport import ranks
+from serving.transport.messages import RowsLost
 
 BLOCK, ARENA_ROWS, INTERVAL = 4, 6, 4
 HEADS = Heads(layers=(0,), heads=(0,), key_head_of=(0,), dim=2, scales=(1.0,))
@@ -24,7 +25,7 @@ class Engine:
     def __init__(self, address):
         # Until `drain`, the rows stay in the arena, as they do when an analyzer is stalled.
         self.arrived, self.positions, self.lost = SimpleQueue(), [], []
-        ranks.listen(address, 1, lambda _, batch: self.arrived.put(batch), brief=lambda _: True)
+        ranks.listen(address, 1, lambda _, batch: self.arrived.put(batch), in_place=lambda _: True)
         self.shadow = Shadow(LAYOUT, 8, BLOCK)
         self.shipper = Shipper(LAYOUT, self.shadow, ARENA_ROWS * LAYOUT.row_bytes, address)
         self.tracker = Tracker(self.shipper, [0], INTERVAL)
@@ -65,13 +66,13 @@ class Engine:
         self.shipper.report_lost("end", 0)
         self.shipper.flush()
         while (batch := self.arrived.get(timeout=30))[0].sequence != "end":
-            for segment in batch:
-                assert segment.sequence == "a"
-                if segment.rows is None:
-                    self.lost.append(segment.start)
+            for message in batch:
+                assert message.sequence == "a"
+                if isinstance(message, RowsLost):
+                    self.lost.append(message.start)
                 else:
-                    assert segment.start == len(self.positions)
-                    self.positions += LAYOUT.tensor(segment.rows)[:, 0, 0, 0].tolist()
+                    assert message.start == len(self.positions)
+                    self.positions += LAYOUT.tensor(message.rows)[:, 0, 0, 0].tolist()
 
     def received(self):
         """The positions in the order of their arrival, and where the rows were declared lost."""
