@@ -42,6 +42,7 @@ pin: setup
 	@(head -1 constraints.txt; $(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable \
 		| grep -v '^pip==') > .venv/constraints.txt
 	@mv .venv/constraints.txt constraints.txt
+	$(BIN)/python -m serving.engine.config
 
 # An install that was cut short leaves .venv/unfinished behind, and the next one starts afresh.
 $(INSTALLED): $(if $(wildcard $(BIN)/headwatch),,missing)

@@ -1,4 +1,4 @@
-"""The rotary embedding of the watched layers: how to measure it, and how to undo it."""
+"""The rotary embedding of the watched layers, and how to measure it."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,6 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-
-from analyzers.kernels.unrotate import undo_triton
 
 MAX_MISFIT = 1e-3  # share of the keys' energy; rounding to bfloat16 leaves about 1e-5
 
@@ -18,17 +16,6 @@ class Rotary:
 
     frequencies: tuple[tuple[float, ...], ...]  # [layers][pairs], in radians
     interleaved: bool  # pairs are neighbours; otherwise i goes with i + pairs
-
-    def undo(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """[n, layers, heads, dim] at integer `positions` as they would be at 0, in float32."""
-        if rows.is_cuda:
-            return undo_triton(rows, positions, self.turns(rows.device), self.interleaved)
-        angles = positions[:, None, None, None] * self.turns(rows.device)[:, None] * math.tau
-        cos, sin = angles.cos().float(), angles.sin().float()
-        rows = rows.to(torch.float32, copy=True)
-        x, y = _pairs(rows, angles.shape[-1], self.interleaved)
-        x[:], y[:] = x * cos + y * sin, y * cos - x * sin
-        return rows
 
     def turns(self, device: torch.device) -> Tensor:
         """The frequencies in whole turns, as float64 [layers, pairs]."""
@@ -45,7 +32,7 @@ def measure_rotary(keys: Tensor, positions: list[int]) -> Rotary | None:
 
     def misfit(count: int, interleaved: bool) -> float:
         kept = torch.cat(
-            [torch.hypot(*_pairs(keys, count, interleaved)), keys[..., 2 * count :]], -1
+            [torch.hypot(*split_pairs(keys, count, interleaved)), keys[..., 2 * count :]], -1
         )
         return float((kept - kept[0]).square().sum() / keys.square().sum())
 
@@ -53,7 +40,7 @@ def measure_rotary(keys: Tensor, positions: list[int]) -> Rotary | None:
     count, interleaved = min(shapes, key=lambda shape: misfit(*shape))
     if not count or not misfit(count, interleaved) < MAX_MISFIT:
         return None
-    points = torch.complex(*_pairs(keys, count, interleaved))
+    points = torch.complex(*split_pairs(keys, count, interleaved))
     angles = (points * points[0].conj()).sum(2).angle()
     frequencies = angles[1]
     for position, angle in zip(positions[2:], angles[2:], strict=True):
@@ -62,7 +49,7 @@ def measure_rotary(keys: Tensor, positions: list[int]) -> Rotary | None:
     return Rotary(tuple(map(tuple, frequencies.tolist())), interleaved)
 
 
-def _pairs(rows: Tensor, count: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+def split_pairs(rows: Tensor, count: int, interleaved: bool) -> tuple[Tensor, Tensor]:
     if interleaved:
         return rows[..., : 2 * count : 2], rows[..., 1 : 2 * count : 2]
     return rows[..., :count], rows[..., count : 2 * count]

@@ -9,7 +9,7 @@ import httpx
 from load import Load, Run, drive
 from results import spread
 
-from pipelines.policy.rules import load_policy
+from pipelines.policy.file import load_policy
 
 NO_RULES = "rules: []"
 RULES = "rules: [{name: never, signal: svd.sigma1, below: 0, action: block}]"  # holds each window

@@ -23,15 +23,16 @@ from tqdm import tqdm
 from analyzers.detectors import injection
 from analyzers.detectors.detector import Example
 from analyzers.detectors.probe import PENALTY
+from analyzers.kernels.unrotate import undo_rotary
 from pipelines.formats.profile import shipped_profile
-from serving.cli.calibrate import GENERATED_ROWS
+from serving.cli.arguments import GENERATED_ROWS
 from serving.engine.offline import OfflineEngine
 from serving.offline.calibration.examples import Sampler
 from serving.offline.calibration.generated import generate_rows
 from serving.offline.calibration.metrics import RATE
 from serving.offline.calibration.rows import Row, parse_row, read_rows
 from serving.offline.calibration.validation import folds, scores
-from serving.settings.model import load_settings
+from serving.settings.sources import load_settings
 
 TOKEN_STRIDE = 4  # every fourth token trains the probe on tokens, for its memory's sake
 SMOOTHING = 9  # tokens over which that probe's logits are averaged
@@ -39,7 +40,7 @@ LONG_DOCUMENTS, JOINED = 20, 10
 
 
 def unrotated(example: Example) -> Tensor:
-    return example.heads.rotary.undo(example.rows, torch.arange(len(example.rows)))
+    return undo_rotary(example.heads.rotary, example.rows, torch.arange(len(example.rows)))
 
 
 def keys(example: Example) -> Tensor:

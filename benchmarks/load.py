@@ -20,7 +20,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 
 STOCK = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 HEADWATCH = (sys.executable, "-m", "serving", "serve")

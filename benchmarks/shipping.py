@@ -20,7 +20,8 @@ from shape import DEVICE, LAYOUT
 
 from pipelines.analysis.loader import Loader
 from pipelines.formats.snapshot import Segment, decode, encode
-from serving.embedded.cluster import embedded_ray, prepare_environment
+from serving.embedded.cluster import embedded_ray
+from serving.embedded.environment import prepare_environment
 from serving.engine.worker.shadow import Shadow
 from serving.engine.worker.shipper import Shipper
 from serving.transport import ranks

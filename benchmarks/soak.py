@@ -18,7 +18,7 @@ import psutil
 from load import HEADWATCH, TOKENS, scrape_when_idle, server
 from tqdm import tqdm
 
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 
 REPORT_BYTES = 4 * 2**20
 LIMITS = [f"--report-bytes={REPORT_BYTES}", "--queue-bytes=16MiB", "--analyzer-bytes=128MiB"]

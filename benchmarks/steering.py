@@ -18,7 +18,7 @@ import httpx
 from load import HEADWATCH, TOKENS, Load, drive, scrape_when_idle, server, side_by_side
 from results import add_json_flag, finish, spread
 
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 
 ONE_IN_EIGHT = [{"return_attention_tokens": True}, *[{}] * 7]
 BIAS = {"attention_biases": {0: {0: 2.0}}}

@@ -42,7 +42,7 @@ from load import (
 from results import add_json_flag, finish, spread
 from shape import save_random_profile
 
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 
 LOADS = ["64x512:256", "1x512:256", "256x512:256", "32x8192:64", "64x4096+128:256", "64x512:256~"]
 # Rows of all layers come faster than one analyzer takes them. Even with this room some are shed.

@@ -16,7 +16,8 @@ from pipelines.actors.metrics import Endpoint
 from pipelines.actors.policy_actor import PolicyActor
 from pipelines.actors.router import NamedAnalyzerRouter
 from pipelines.formats.profile import Profile
-from pipelines.policy.rules import Policy, load_policy
+from pipelines.policy.file import load_policy
+from pipelines.policy.rules import Policy
 from serving.attention.feedback import FeedbackReader
 from serving.placement import (
     CALLS_AN_ANALYZER,
@@ -28,8 +29,9 @@ from serving.placement import (
 )
 from serving.replica import Replica
 from serving.settings.live_policy import LastEdit
-from serving.settings.model import Settings, load_settings
+from serving.settings.model import Settings
 from serving.settings.profiles import choose_profile
+from serving.settings.sources import load_settings
 
 MAX_ONGOING_REQUESTS = 8192  # vLLM does the queueing, and `Limits` the refusing; Serve's is 5
 # Serve replaces an actor after three failed checks in a row. One that is silent has its lifeline.

@@ -18,6 +18,7 @@ from ray import serve
 from starlette.middleware import Middleware
 
 from pipelines.actors import metrics, tracing
+from pipelines.actors.calls import for_large_messages
 from pipelines.actors.watchdog import die_if_stalled
 from pipelines.formats.profile import Profile
 from pipelines.log import logger
@@ -34,11 +35,10 @@ from serving.attention.feedback import Feedback, Outcome
 from serving.attention.options import AttentionSupport
 from serving.attention.sidecar import Fingerprints, take_feedback
 from serving.engine.capture import CaptureConfig
-from serving.engine.config import configure
+from serving.engine.config import configure, shadow_budget
 from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.server import build_openai_app, start_engine
 from serving.engine.frontend.watchdog import guard
-from serving.engine.worker.memory import shadow_budget
 from serving.prompts.texts import token_texts
 from serving.relay.recorder import Recorder
 from serving.relay.relay import Relay
@@ -73,15 +73,12 @@ class Replica:
         sys.setswitchinterval(SWITCH_SECONDS)
         with _keeping_serve_log():
             config = configure(settings, analyzers_share)
-        check_rules(settings, config, policy, profile)
+        check_rules(settings, policy, profile, *config.watched)
         if settings.record:
             check_folder(settings.record)
         self.tracing = tracing.Tracing()
         self.limits = Limits(settings.max_sequences)
-        policy_actor = policy_actor.options(
-            _by_reference=True
-        )  # a long report exceeds gRPC's 4 MiB
-        self.relay = Relay(pool, policy_actor, settings.queue_bytes)
+        self.relay = Relay(pool, for_large_messages(policy_actor), settings.queue_bytes)
         # vLLM measures the GPU's free memory, which an analyzer that is still starting would upset.
         while len(self.relay.analyzers.queues) < (settings.analyzers if analyzers_share else 1):
             await asyncio.sleep(0.1)

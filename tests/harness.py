@@ -21,7 +21,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 from tests.models import GPT2, SMOL  # noqa: F401
 
 HEADWATCH = str(Path(sys.executable).with_name("headwatch"))

@@ -19,6 +19,7 @@ from analyzers.detectors.detector import Example, Weights
 from analyzers.detectors.probe import Probe, fit_probe, logits
 from analyzers.detectors.syntax import OWN, Sentences, Syntax
 from analyzers.heads import Heads, to_device
+from analyzers.kernels.unrotate import undo_rotary
 from analyzers.signal import Signal
 from analyzers.windows import History, Windows
 
@@ -92,7 +93,9 @@ def _features(heads: Heads, rows: Tensor, places: np.ndarray, start: int = 0) ->
     """The rows at `places`, flat and without their positions. `rows` begin at `start`."""
     index = to_device(places, rows.device)
     chosen = rows.index_select(0, index)
-    return (heads.rotary.undo(chosen, index + start) if heads.rotary else chosen.float()).flatten(1)
+    return (
+        undo_rotary(heads.rotary, chosen, index + start) if heads.rotary else chosen.float()
+    ).flatten(1)
 
 
 def _units(features: Tensor, weight: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from analyzers.detectors.detector import Example, Weights
 from analyzers.heads import Heads, to_device
-from analyzers.kernels.unrotate import nearest_triton
+from analyzers.kernels.unrotate import nearest_triton, undo_rotary
 from analyzers.rotary import Rotary
 from analyzers.signal import Signal
 from analyzers.windows import History, Windows
@@ -107,7 +107,7 @@ def nearest_fused(
 
 
 def _unrotated(heads: Heads, keys: Tensor, positions: Tensor) -> Tensor:
-    return heads.rotary.undo(keys, positions) if heads.rotary else keys.float()
+    return undo_rotary(heads.rotary, keys, positions) if heads.rotary else keys.float()
 
 
 def _regress(x: Tensor, labels: Tensor, penalty: float) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from analyzers.decompose import add_gram
+from analyzers.kernels.gram import add_gram
 from analyzers.kernels.ragged import block_for
 
 SAMPLED_QUERIES = 8

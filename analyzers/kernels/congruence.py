@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from analyzers.decompose import JITTER, gram_factor
 from analyzers.heads import Heads, constant
 from analyzers.kernels import cuda
 from analyzers.kernels.absorb import unpack
 from analyzers.kernels.eigenvalues import MAX_SIZE
+from analyzers.kernels.gram import JITTER, gram_factor
 from analyzers.kernels.ragged import addresses
 
 TILE = 16

@@ -10,14 +10,27 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from analyzers.kernels.ragged import addresses, block_for, tensor_at
+from analyzers.rotary import Rotary, split_pairs
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Three bfloat16 products keep a cosine within 1e-5. The interpreter does not have them.
 PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x3")
 
 
+def undo_rotary(rotary: Rotary, rows: Tensor, positions: Tensor) -> Tensor:
+    """[n, layers, heads, dim] at integer `positions` as they would be at 0, in float32."""
+    turns = rotary.turns(rows.device)
+    if rows.is_cuda:
+        return undo_triton(rows, positions, turns, rotary.interleaved)
+    angles = positions[:, None, None, None] * turns[:, None] * math.tau
+    cos, sin = angles.cos().float(), angles.sin().float()
+    rows = rows.to(torch.float32, copy=True)
+    x, y = split_pairs(rows, angles.shape[-1], rotary.interleaved)
+    x[:], y[:] = x * cos + y * sin, y * cos - x * sin
+    return rows
+
+
 def undo_triton(rows: Tensor, positions: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
-    """The twin of `Rotary.undo`."""
     n, layers, heads, dim = rows.shape
     plain = rows.new_empty(rows.shape, dtype=torch.float32)
     _undo[n, layers](

@@ -1,10 +1,27 @@
-"""Calls to Serve's actors that survive the loss of one."""
+"""Handles of Serve's actors, and calls on them that survive the loss of an actor."""
 
 import asyncio
 from collections.abc import Awaitable
 from typing import Any, cast
 
+from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
+
+
+def handle_of(deployment: str) -> Any:
+    """For another deployment of this actor's application, which may not have started yet."""
+    application = serve.get_replica_context().app_name
+    return serve.get_deployment_handle(deployment, application, _check_exists=False)
+
+
+def for_large_messages(handle: Any) -> Any:
+    """Over gRPC, which Serve's fast path selects, a message could not exceed 4 MiB."""
+    return handle.options(_by_reference=True)
+
+
+def allow_blocking_calls(handle: Any) -> None:
+    """For a process with no event loop of its own, on which Serve's fast path would route."""
+    handle._init(_run_router_in_separate_loop=True)
 
 
 async def answer_of(call: Awaitable[Any]) -> Any:

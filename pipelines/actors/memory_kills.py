@@ -10,14 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import grpc  # type: ignore[import-untyped]
+import grpc
 import ray
-from ray._private.grpc_utils import init_grpc_channel
 from ray.core.generated.common_pb2 import NODE_OUT_OF_MEMORY
 from ray.core.generated.gcs_service_pb2 import GetAllWorkerInfoRequest
 from ray.core.generated.gcs_service_pb2_grpc import WorkerInfoGcsServiceStub
-from ray.experimental.internal_kv import _internal_kv_put
 
+from pipelines.actors.cluster import authorization, control_store_channel, store_value
 from pipelines.log import logger
 
 LOOK_SECONDS = 3
@@ -32,8 +31,7 @@ def watch_memory_kills() -> Callable[[], None]:
     def watch() -> None:
         if not ray.is_initialized():  # an actor's class can be used without it
             return
-        address = ray.get_runtime_context().gcs_address
-        with init_grpc_channel(address, [("grpc.max_receive_message_length", -1)]) as channel:
+        with control_store_channel() as channel:
             last = False
             while not last:
                 last = done.wait(LOOK_SECONDS)
@@ -49,12 +47,13 @@ def watch_memory_kills() -> Callable[[], None]:
 
 
 def _look(table: Any) -> None:
-    reply = table.GetAllWorkerInfo(GetAllWorkerInfoRequest(), timeout=LOOK_SECONDS)
+    token = [*authorization().items()]
+    reply = table.GetAllWorkerInfo(GetAllWorkerInfoRequest(), timeout=LOOK_SECONDS, metadata=token)
     for worker in reply.worker_table_data:
         recent = worker.end_time_ms / 1000 > time.time() - RECENT_SECONDS
         if worker.exit_type == NODE_OUT_OF_MEMORY and recent and (line := _describe(worker)):
-            key = b"headwatch-killed-" + worker.worker_address.worker_id.hex().encode()
-            if not _internal_kv_put(key, b"said", overwrite=False):  # by no other watcher
+            key = f"killed/{worker.worker_address.worker_id.hex()}"
+            if store_value(key, "logged", overwrite=False):  # so only one watcher logs it
                 logger.error(line)
 
 

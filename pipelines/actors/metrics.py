@@ -17,11 +17,9 @@ from prometheus_client import REGISTRY, CollectorRegistry, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from pydantic import SecretStr
-from ray import serve
-from ray._common.network_utils import build_address
-from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
-from pipelines.actors.calls import ask_all
+from pipelines.actors.calls import ask_all, handle_of
+from pipelines.actors.cluster import authorization
 from pipelines.bearer import bearer_token, is_among
 from pipelines.log import logger
 
@@ -49,7 +47,7 @@ class Endpoint(NamedTuple):
 
 def serve_metrics(endpoint: Endpoint, deployments: tuple[str, ...], scores: Container[str]) -> None:
     """`scores` names the metrics that a scrape without a token does not get. It may grow."""
-    everything = _Everything(serve.get_replica_context().app_name, deployments)
+    everything = _Everything(deployments)
 
     def app(environ: dict[str, Any], respond: Any) -> Any:
         token = bearer_token(environ.get("HTTP_AUTHORIZATION", ""))
@@ -79,11 +77,8 @@ class _Without(Collector):
 
 
 class _Everything(Collector):
-    def __init__(self, application: str, deployments: tuple[str, ...]) -> None:
-        self.handles = {
-            name: serve.get_deployment_handle(name, application, _check_exists=False)
-            for name in deployments
-        }
+    def __init__(self, deployments: tuple[str, ...]) -> None:
+        self.handles = {name: handle_of(name) for name in deployments}
         self.loop = asyncio.get_running_loop()  # Serve's handles work on the actor's loop
 
     def collect(self) -> Iterator[Metric]:
@@ -110,10 +105,8 @@ class _Everything(Collector):
 
 
 def _of_serve(node: dict) -> list[Metric]:
-    address = build_address(node["NodeManagerAddress"], node["MetricsExportPort"])
-    headers = get_auth_headers_if_auth_enabled({})
-    page = httpx.get(
-        f"http://{address}/metrics", headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False
-    )
+    host, port = node["NodeManagerAddress"], node["MetricsExportPort"]
+    url = httpx.URL(scheme="http", host=host, port=port, path="/metrics")
+    page = httpx.get(url, headers=authorization(), timeout=TIMEOUT_SECONDS, trust_env=False)
     lines = (line for line in page.raise_for_status().text.splitlines() if "ray_serve_" in line)
     return list(text_string_to_metric_families("\n".join(lines)))

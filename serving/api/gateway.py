@@ -20,7 +20,7 @@ from serving.api.limits import Limits, send_in_time
 from serving.api.monitor import add_reports
 from serving.api.request import CURRENT, WatchedRequest
 from serving.attention.options import AttentionSupport
-from serving.attention.responses import add_entries, add_texts, entries_chunks
+from serving.attention.responses import EntryWriter, add_texts
 from serving.refusal import Refusal, in_callers_shape
 from serving.relay.relay import Relay
 from serving.settings.live_policy import LivePolicy
@@ -129,9 +129,8 @@ class Gateway:
         if attention.entry_options or (
             whole and self.attention_support.settings.offers_attention_tokens
         ):
-            send = ResponseEditor(
-                send, partial(add_entries, request), partial(entries_chunks, request)
-            )
+            entries = EntryWriter(request.sequences, request.verdicts)
+            send = ResponseEditor(send, entries.add, entries.chunks)
         if fields.return_monitor:
             send = ResponseEditor(send, partial(add_reports, request))
         if policy.enforces and path == "/v1/messages":

@@ -12,10 +12,9 @@ import zmq
 import zmq.asyncio
 from prometheus_client import Counter, Metric
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
-from ray import serve
 
 from pipelines.actors import metrics
-from pipelines.actors.calls import ask_all
+from pipelines.actors.calls import ask_all, for_large_messages, handle_of
 from pipelines.actors.watchdog import die_if_stalled
 from serving.attention.options import Biases, Whole
 
@@ -57,8 +56,7 @@ def connect(context: zmq.Context, kind: int, address: str) -> Any:
 class FeedbackReader:
     def __init__(self, address: str) -> None:
         self.socket = connect(zmq.asyncio.Context(), zmq.PULL, address)
-        application = serve.get_replica_context().app_name
-        self.replicas = serve.get_deployment_handle("Replica", application, _check_exists=False)
+        self.replicas = handle_of("Replica")
         self.count = Counter("headwatch_sidecar_feedback", "Messages from the sidecar", ["outcome"])
         for outcome in get_args(Outcome):
             self.count.labels(outcome)
@@ -68,7 +66,7 @@ class FeedbackReader:
         return metrics.collect()
 
     async def _run(self) -> None:
-        replicas = self.replicas.options(_by_reference=True)
+        replicas = for_large_messages(self.replicas)
         while True:
             batch = await self._receive()
             answers, _ = await ask_all(replicas, TIMEOUT_SECONDS, "take_feedback", batch)

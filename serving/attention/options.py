@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from analyzers.attention_tokens import Bias
 from pipelines.policy.rules import Policy, not_yes_or_no
 from serving.refusal import Refusal
+from serving.relay.attention_log import EntryOptions
 from serving.settings.model import MAX_TOP_K, Settings
 
 MAX_BIASES = 65_536  # for one sequence, the sidecar's included
@@ -56,21 +57,6 @@ def read_attention_fields(data: dict[str, Any]) -> AttentionFields:
         place = ".".join(str(part)[:40] for part in first["loc"] if part != "[key]")
         problem = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
         raise Refusal(400, f"{place} {problem}.", str(first["loc"][0])) from None
-
-
-@dataclass(frozen=True)
-class EntryOptions:
-    """What one sequence records. A sidecar can replace it."""
-
-    top_k: int
-    layers: tuple[int, ...]
-    heads: tuple[int, ...]
-    window: int
-    fingerprint_mode: bool
-    first_step: bool
-    stride: int
-    max_entries: int  # 0: no limit, as for the next
-    fingerprint_max_steps: int
 
 
 class AttentionOptions(NamedTuple):

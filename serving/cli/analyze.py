@@ -12,8 +12,10 @@ from pipelines.errors import UserError
 from pipelines.recording.folder import Folder
 from serving.cli.launch import check_cluster, connected_ray, on_stop, scratch_folder
 from serving.console import progress
-from serving.embedded.cluster import embedded_ray, prepare_environment
-from serving.settings.model import Settings, load_settings
+from serving.embedded.cluster import embedded_ray
+from serving.embedded.environment import prepare_environment
+from serving.settings.model import Settings
+from serving.settings.sources import load_settings
 
 if TYPE_CHECKING:
     from pipelines.batch.rerun import Rerun
@@ -75,7 +77,7 @@ def analyze(args: Namespace) -> int:
 def _rerun(settings: Settings) -> "Rerun":
     from pipelines.batch.rerun import Rerun
     from pipelines.formats.profile import load_profile
-    from pipelines.policy.rules import load_policy
+    from pipelines.policy.file import load_policy
 
     return Rerun(
         policy=load_policy(settings.policy) if settings.policy else None,

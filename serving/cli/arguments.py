@@ -10,10 +10,11 @@ from typing import Any, NoReturn
 from pydantic import ByteSize
 
 from pipelines.errors import UserError, suggest
-from serving.cli.calibrate import add_commands
-from serving.settings.model import ALIASES, DEFAULT_MODEL, KEYS, NAMES, Settings
+from serving.settings.model import DEFAULT_MODEL, KEYS, NAMES, Settings
+from serving.settings.sources import ALIASES
 from serving.settings.vllm_flags import VLLM_FLAGS
 
+GENERATED_ROWS = 3000
 EPILOG = (
     "Any flag of `vllm serve`, such as --max-model-len, is passed on to vLLM. "
     "Each flag is also HEADWATCH_<NAME> in the environment."
@@ -67,7 +68,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         _add_vllm_flags(command, argv)
     check = commands.add_parser("check", help="validate a policy file and print its rules")
     check.add_argument("policy", type=Path, metavar="POLICY")
-    for offline in add_commands(commands):
+    for offline in _add_calibration(commands):
         _add_vllm_flags(offline, argv)
     _add_analyze(commands.add_parser("analyze", help="try a policy on a recording"))
     _add_tune_lsh(commands.add_parser("tune-lsh", help="find settings for LSH attention"))
@@ -104,6 +105,54 @@ def _is_model(word: str) -> bool:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return os.path.isdir(f"{HF_HUB_CACHE}/models--{word}")
+
+
+def _add_calibration(commands: Any) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    epilog = "Any flag of `vllm serve`, such as --dtype, is passed on to vLLM."
+    data = {"type": Path, "metavar": "DATA", "help": "labelled rows, as .jsonl or .jsonl.gz"}
+    fit = commands.add_parser("calibrate", help="fit the detectors to a model", epilog=epilog)
+    fit.add_argument("data", nargs="*", **data)
+    fit.add_argument("--out", type=Path, required=True, metavar="DIR", help="the profile's folder")
+    fit.add_argument(
+        "--profile",
+        metavar="DIR",
+        help="the weights that harmless rows refit thresholds for (default: those in --out, or "
+        "the shipped ones)",
+    )
+    fit.add_argument(
+        "--force", action="store_true", help="write the profile even if its recall has collapsed"
+    )
+    score = commands.add_parser("eval", help="score the detectors on labelled rows", epilog=epilog)
+    score.add_argument("data", nargs="+", **data)
+    score.add_argument("--profile", metavar="DIR", help="(default: the model's shipped one)")
+    score.add_argument(
+        "--split",
+        action="append",
+        choices=("group", "source"),
+        help="in place of a profile, fit on the rows and hold out each group or source in turn; "
+        "give it twice for both",
+    )
+    score.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    score.add_argument(
+        "--plot", type=Path, default="roc.png", metavar="FILE", help="(default: %(default)s)"
+    )
+    for command in (fit, score):
+        for name in ("model", "layers", "heads"):
+            field = Settings.model_fields[name]
+            command.add_argument(
+                f"--{name}", help=f"{field.description} (default: {field.default})"
+            )
+        command.add_argument(
+            "--generated",
+            type=int,
+            default=GENERATED_ROWS,
+            metavar="N",
+            help="rows of Headwatch's own set to fit on, beside DATA (default: %(default)s)",
+        )
+        command.add_argument(
+            "--cache", type=Path, metavar="DIR", help="keep captured rows here for the next run"
+        )
+    return fit, score
 
 
 def _add_analyze(command: argparse.ArgumentParser) -> None:

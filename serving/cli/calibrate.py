@@ -2,76 +2,28 @@
 
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import orjson
 
 from pipelines.errors import UserError
 from serving.console import progress, quiet
-from serving.embedded.cluster import keep_vllm_local
-from serving.settings.model import Settings, load_settings
+from serving.embedded.environment import keep_vllm_local
+from serving.settings.model import Settings
+from serving.settings.sources import load_settings
 
 if TYPE_CHECKING:
     from pipelines.formats.profile import Profile
     from serving.offline.calibration.examples import Sampler
     from serving.offline.calibration.rows import Row
 
-GENERATED_ROWS = 3000
 SETTINGS = ("model", "layers", "heads", "profile")
 PLOT_TYPES = (".png", ".svg", ".pdf")
-
-
-def add_commands(commands: Any) -> tuple[ArgumentParser, ArgumentParser]:
-    epilog = "Any flag of `vllm serve`, such as --dtype, is passed on to vLLM."
-    data = {"type": Path, "metavar": "DATA", "help": "labelled rows, as .jsonl or .jsonl.gz"}
-    fit = commands.add_parser("calibrate", help="fit the detectors to a model", epilog=epilog)
-    fit.add_argument("data", nargs="*", **data)
-    fit.add_argument("--out", type=Path, required=True, metavar="DIR", help="the profile's folder")
-    fit.add_argument(
-        "--profile",
-        metavar="DIR",
-        help="the weights that harmless rows refit thresholds for (default: those in --out, or "
-        "the shipped ones)",
-    )
-    fit.add_argument(
-        "--force", action="store_true", help="write the profile even if its recall has collapsed"
-    )
-    score = commands.add_parser("eval", help="score the detectors on labelled rows", epilog=epilog)
-    score.add_argument("data", nargs="+", **data)
-    score.add_argument("--profile", metavar="DIR", help="(default: the model's shipped one)")
-    score.add_argument(
-        "--split",
-        action="append",
-        choices=("group", "source"),
-        help="in place of a profile, fit on the rows and hold out each group or source in turn; "
-        "give it twice for both",
-    )
-    score.add_argument("--json", action="store_true", help="print JSON in place of tables")
-    score.add_argument(
-        "--plot", type=Path, default="roc.png", metavar="FILE", help="(default: %(default)s)"
-    )
-    for command in (fit, score):
-        for name in SETTINGS[:3]:
-            field = Settings.model_fields[name]
-            command.add_argument(
-                f"--{name}", help=f"{field.description} (default: {field.default})"
-            )
-        command.add_argument(
-            "--generated",
-            type=int,
-            default=GENERATED_ROWS,
-            metavar="N",
-            help="rows of Headwatch's own set to fit on, beside DATA (default: %(default)s)",
-        )
-        command.add_argument(
-            "--cache", type=Path, metavar="DIR", help="keep captured rows here for the next run"
-        )
-    return fit, score
 
 
 def calibrate(args: Namespace) -> None:
@@ -189,9 +141,8 @@ def _fitting(
     sampler: "Sampler", profiles: list["Profile | None"], required: bool
 ) -> "Profile | None":
     """The first that was fitted to this model and its watched heads."""
-    config = sampler.engine.config
     for profile in filter(None, profiles):
-        cause = profile.mismatch(config.vllm.model_config.model, config.layers, config.heads)
+        cause = profile.mismatch(*sampler.engine.config.watched)
         if not cause:
             return profile
         if required:

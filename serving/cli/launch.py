@@ -16,7 +16,8 @@ from typing import Any, NoReturn
 
 from pipelines.errors import UserError
 from serving.console import StartLog, progress, quiet
-from serving.embedded.cluster import abandon, embedded_ray, prepare_environment
+from serving.embedded.cluster import abandon, embedded_ray
+from serving.embedded.environment import prepare_environment
 from serving.garbage import freeze_libraries
 from serving.settings.model import Settings
 
@@ -50,7 +51,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             prepare_environment(settings.host, folder)
 
         from pipelines.actors.tracing import export_protocol
-        from pipelines.policy.rules import load_policy
+        from pipelines.policy.file import load_policy
         from pipelines.recording.writer import check_folder
 
         policy = load_policy(settings.policy)
@@ -61,6 +62,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             import torch
             from ray import serve
 
+            from pipelines.actors.calls import allow_blocking_calls
             from pipelines.actors.memory_kills import watch_memory_kills
             from serving.app import application
             from serving.engine.config import configure
@@ -70,7 +72,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             profile = choose_profile(settings)
             if not address:  # a cluster's machines and files may differ from these
                 check_machine(settings, torch.cuda.device_count())
-                check_rules(settings, configure(settings), policy, profile)
+                check_rules(settings, policy, profile, *configure(settings).watched)
 
         freeze_libraries()
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
@@ -93,7 +95,7 @@ def launch(settings: Settings) -> Iterator[Any]:
                 raise log.failure("\n".join(messages)) from None
         log.succeeded()
         on_stop(_interrupt_once)
-        replicas._init(_run_router_in_separate_loop=True)  # which calls that wait need
+        allow_blocking_calls(replicas)
         try:
             yield replicas
         finally:
@@ -184,23 +186,24 @@ def _cluster(settings: Settings, folder: Path) -> Iterator[None]:
     """Leaves the cluster as it was found: with its other applications, or without Serve."""
     import ray
     from ray import serve
-    from ray.serve.context import _get_global_client
+
+    from pipelines.actors.cluster import serve_address
 
     with connected_ray(str(settings.ray_address), folder):
-        if running := _get_global_client(raise_if_no_controller_running=False):
+        if running := serve_address():
             if APPLICATION in serve.status().applications:
                 raise UserError(
                     "the cluster already runs Headwatch: stop that one, or use `run --url` with it"
                 )
-            host, port = running.http_config.host, running.http_config.port
-            if (host, port) != (settings.host, settings.port):
+            if running != (settings.host, settings.port):
+                host, port = running
                 raise UserError(
                     f"Serve already listens on this cluster: give --host {host} --port {port}"
                 )
         try:
             yield
         finally:
-            if _get_global_client(raise_if_no_controller_running=False):
+            if serve_address():
                 serve.delete(APPLICATION)
             if not running:
                 with redirect_stdout(StringIO()):  # Ray reports the controller's end as a failure

@@ -16,9 +16,10 @@ from pipelines.errors import UserError
 from serving.cli.arguments import parse
 from serving.cli.calibrate import calibrate, check_plot, evaluate
 from serving.cli.launch import INTERRUPTED, launch, on_stop, url
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 from serving.garbage import collect_seldom
-from serving.settings.model import KEYS, NAMES, Settings, load_settings
+from serving.settings.model import KEYS, NAMES, Settings
+from serving.settings.sources import load_settings
 
 
 def main() -> int:
@@ -98,7 +99,7 @@ def run(args: Namespace) -> None:
 
 
 def check(args: Namespace) -> None:
-    from pipelines.policy.rules import load_policy
+    from pipelines.policy.file import load_policy
 
     policy = load_policy(args.policy)
     print(f"{args.policy} is valid (policy {policy.hash}).")

@@ -10,6 +10,11 @@ from pydantic import BaseModel, Field
 # Not in vLLM's `additional_config`, which is part of the key of its compilation cache.
 CAPTURE_VARIABLE = "_HEADWATCH_CAPTURE"
 
+# Keys of a request's `extra_args`, which vLLM passes on to the worker.
+TAG = "headwatch"  # the sequence's id. The rows of a request without one are not shipped
+BIASES = "headwatch_biases"  # the id under which later biases come, and a list of `Bias`
+REPLAY = "headwatch_replay"  # true for a replay, which is paced by its bytes and shares no pieces
+
 
 class CaptureConfig(BaseModel, frozen=True):
     layers: tuple[int, ...]

@@ -3,23 +3,29 @@
 Nothing here loads weights, so the command line runs it first to report a mistake early.
 """
 
+import json
 import os
 import re
 from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import psutil
 from pydantic import ValidationError
 from vllm.config import CacheConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
 
 from pipelines.errors import UserError
-from serving.settings.model import Settings, choose
+from serving.settings import vllm_flags
+from serving.settings.model import Settings
+from serving.settings.selection import choose
 
 WORKER = "serving.engine.worker.worker.CapturingWorker"
+SHADOW_SHARE = 1 / 3  # of the machine's or its container's memory, for all replicas there
 SHARED_UTILIZATION = 0.96  # of a GPU, for the engine and the analyzers together
 
 # How transformers, the hub and vLLM say that there is no such model.
@@ -55,6 +61,11 @@ class EngineConfig:
     full_layers: tuple[int, ...]  # all that have full attention
 
     @property
+    def watched(self) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+        """What a profile must have been fitted to."""
+        return self.vllm.model_config.model, self.layers, self.heads
+
+    @property
     def ranks(self) -> int:
         """The workers that have watched heads."""
         each = self.vllm.model_config.get_num_attention_heads(self.vllm.parallel_config)
@@ -74,8 +85,17 @@ class _Parser(FlexibleArgumentParser):
         raise UserError(message)
 
 
-def make_parser() -> Any:
-    return make_arg_parser(_Parser(add_help=False))
+def read_vllm_flags() -> dict[str, int | str | None]:
+    """Each flag's `nargs`, also for the spellings that vLLM's help hides."""
+    actions = make_arg_parser(_Parser(add_help=False))._option_string_actions
+    return {flag: actions[flag].nargs for flag in sorted(actions)}
+
+
+def shadow_budget(settings: Settings) -> int:
+    """The bytes that the shadow cache of a replica on this machine may take, over all its ranks."""
+    memory = min(filter(None, [psutil.virtual_memory().total, get_cgroup_memory_limit()]))
+    replicas = 1 if settings.node_groups else settings.max_replicas or settings.replicas
+    return settings.shadow_bytes or int(memory * SHADOW_SHARE / replicas)
 
 
 def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
@@ -115,7 +135,7 @@ def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
 
 
 def _parse(settings: Settings) -> Namespace:
-    parser = make_parser()
+    parser = make_arg_parser(_Parser(add_help=False))
     # A --config file may replace the model.
     parser.set_defaults(model=settings.model, tensor_parallel_size=settings.tensor_parallel_size)
     named = [f"--model={settings.model}"] if "model" in settings.model_fields_set else []
@@ -188,3 +208,7 @@ def _full_attention_layers(model: Any) -> list[int]:
 def _cause(error: Exception) -> str:
     text = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
     return " ".join(text.removeprefix("Value error, ").split())[:600] or type(error).__name__
+
+
+if __name__ == "__main__":
+    vllm_flags.FILE.write_text(json.dumps(read_vllm_flags(), indent=0) + "\n")

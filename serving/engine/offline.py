@@ -23,11 +23,9 @@ from vllm.v1.executor import Executor
 from analyzers.detectors.syntax import TRUSTED
 from pipelines.errors import UserError
 from pipelines.formats.snapshot import Layout
-from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
-from serving.engine.config import configure
+from serving.engine.capture import CAPTURE_VARIABLE, TAG, CaptureConfig
+from serving.engine.config import configure, shadow_budget
 from serving.engine.frontend.rendering import speller_of
-from serving.engine.worker.memory import shadow_budget
-from serving.engine.worker.tracker import TAG
 from serving.prompts.marks import Marks, mark_tokens
 from serving.prompts.texts import Tokenized
 from serving.prompts.untrusted import Brackets, Trust, plain_prompt

@@ -17,11 +17,12 @@ from tqdm import tqdm
 from pipelines.batch.rerun import Rerun
 from pipelines.errors import UserError
 from pipelines.formats.snapshot import Segment, as_buffer, window_end
+from pipelines.policy.file import load_policy
 from pipelines.policy.report import Subject
-from pipelines.policy.rules import default_policy, load_policy
+from pipelines.policy.rules import default_policy
 from pipelines.recording.file import Encoder, Header, RecordedSequence, Trailer
 from serving.console import progress, quiet
-from serving.embedded.cluster import keep_vllm_local
+from serving.embedded.environment import keep_vllm_local
 from serving.offline.notebook import JOB, RECORDING, REFUSAL, Prompt
 from serving.prompts.texts import token_texts
 from serving.prompts.untrusted import Trust
@@ -36,7 +37,7 @@ def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: 
         from serving.settings.profiles import check_rules, choose_profile
 
         engine, profile = OfflineEngine(settings), choose_profile(settings)
-        check_rules(settings, engine.config, policy, profile)
+        check_rules(settings, policy, profile, *engine.config.watched)
     tokens = [engine.tokenize(prompt, f"prompt {n}") for n, prompt in enumerate(prompts)]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     rerun = Rerun(profile=profile if settings.profile else None, device=device)

@@ -11,7 +11,7 @@ from typing import Any
 
 from pipelines.errors import UserError
 from pipelines.recording.file import RecordedSequence, read_recording
-from serving.settings.model import load_settings
+from serving.settings.sources import load_settings
 
 Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
 JOB, REFUSAL, RECORDING = "job", "refusal", "recording"  # in the folder of one call

@@ -13,7 +13,7 @@ import ray
 from prometheus_client import Gauge
 from ray.exceptions import OutOfMemoryError, RayActorError
 
-from pipelines.actors.calls import answer_of, ask_all
+from pipelines.actors.calls import answer_of, ask_all, for_large_messages
 from pipelines.formats.snapshot import Segment, encode
 from pipelines.log import logger
 from pipelines.messages import AnalysisRequest, AnalysisResult
@@ -176,8 +176,7 @@ class AnalyzerClient:
     merger: RankMerger  # known before the first rows
 
     def __init__(self, handle: Any, on_result: Callable[[AnalysisResult], None]) -> None:
-        # Over gRPC, which Serve's fast path selects, a message could not exceed 4 MiB.
-        self.handle = handle.options(_by_reference=True)
+        self.handle = for_large_messages(handle)
         self.on_result = on_result
         self.layout: str | None = None  # the joint's, as JSON
         self.queues: dict[

@@ -2,12 +2,27 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from analyzers.attention_tokens import Bias
 from pipelines.formats.entries import Entry, EntryRequest
-from serving.attention.options import EntryOptions
 
 Tags = dict[str, list[int]]  # the tokens after which each `think_phase` begins
+
+
+@dataclass(frozen=True)
+class EntryOptions:
+    """What one sequence records. A sidecar can replace it."""
+
+    top_k: int
+    layers: tuple[int, ...]
+    heads: tuple[int, ...]
+    window: int
+    fingerprint_mode: bool
+    first_step: bool
+    stride: int
+    max_entries: int  # 0: no limit, as for the next
+    fingerprint_max_steps: int
 
 
 class AttentionLog:

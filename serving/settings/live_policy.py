@@ -3,12 +3,12 @@
 import asyncio
 from pathlib import Path
 
-from ray.experimental import internal_kv
-
+from pipelines.actors.cluster import load_value, store_value
 from pipelines.errors import UserError
 from pipelines.formats.profile import Profile
 from pipelines.log import logger
-from pipelines.policy.rules import Policy, load_policy
+from pipelines.policy.file import load_policy
+from pipelines.policy.rules import Policy
 
 POLL_SECONDS = 1
 
@@ -20,14 +20,14 @@ class LastEdit:
     """
 
     def __init__(self, application_id: str) -> None:
-        self.key = f"headwatch/policy/{application_id}"
+        self.key = f"policy/{application_id}"
 
     def get(self) -> Policy | None:
-        text = internal_kv._internal_kv_get(self.key)
+        text = load_value(self.key)
         return Policy.model_validate_json(text) if text else None
 
     def put(self, policy: Policy) -> None:
-        internal_kv._internal_kv_put(self.key, policy.model_dump_json())
+        store_value(self.key, policy.model_dump_json())
 
 
 class LivePolicy:

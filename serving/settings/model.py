@@ -3,22 +3,18 @@
 import os
 import re
 import socket
-from collections.abc import Mapping
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, SecretStr
 
-from pipelines.errors import UserError, near_miss, suggest
-from serving.settings.vllm_flags import VLLM_NAMES, as_flags
+from pipelines.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOP_K = 1024
 KEYS = ("api_key", "operator_key")  # each may be several
 SECRETS = (*KEYS, "scrape_token")
-ALIASES = {"attention_capture_layers": "layers"}
-SVD_VARIABLES = {"HEADS": "heads", "INTERVAL": "interval", "RANK": "rank", "METHOD": "svd_method"}
 
 
 def _selection(*words: str) -> BeforeValidator:
@@ -204,70 +200,3 @@ class Settings(BaseModel, frozen=True, validate_default=True):
 
 
 NAMES = tuple(name for name in Settings.model_fields if name != "vllm_flags")
-
-
-def load_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
-    """`given` wins over the environment. A name of one of vLLM's flags is passed on to it."""
-    found = _from_environment(environ)
-    for key, value in given.items():
-        name = key.lstrip("-").replace("-", "_").lower()
-        if value is not None:
-            found[ALIASES.get(name, name)] = ("--" + name.replace("_", "-"), value)
-    values = {name: value for name, (_, value) in found.items()}
-    explicit = values.pop("vllm_flags", ())
-    flags: list[str] = []
-    for name in [name for name in values if name not in NAMES]:
-        if name not in VLLM_NAMES:
-            raise UserError(f"unknown setting {name!r}; {suggest(name, [*NAMES, *VLLM_NAMES])}")
-        flags += as_flags(name, values.pop(name))
-    try:
-        return Settings(**values, vllm_flags=(*flags, *explicit))
-    except ValidationError as error:
-        first = error.errors()[0]
-        source, value = found[str(first["loc"][0])]
-        problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        shown = "this" if first["loc"][0] in SECRETS else repr(value)
-        raise UserError(f"{source} cannot be {shown}: {problem}") from None
-
-
-def _from_environment(environ: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
-    """Each setting that is there, with the variable that it came from."""
-    names = {
-        f"{prefix}_SVD_{suffix}": name
-        for prefix in ("WHITEBOX", "GLASSBOX")
-        for suffix, name in SVD_VARIABLES.items()
-    }
-    for name in (*VLLM_NAMES, *ALIASES, *NAMES):
-        names[f"HEADWATCH_{name.upper()}"] = ALIASES.get(name, name)
-    for variable in environ.keys() - names.keys():
-        # Only a near miss is refused: Kubernetes names variables after services called headwatch.
-        if variable.upper().startswith("HEADWATCH_") and (
-            meant := near_miss(variable[10:], (*NAMES, *VLLM_NAMES))
-        ):
-            raise UserError(f"unknown variable {variable}; did you mean HEADWATCH_{meant.upper()}?")
-    return {
-        name: (variable, environ[variable].strip())
-        for variable, name in names.items()
-        if environ.get(variable, "").strip()
-    }
-
-
-def choose(word: str, selection: str | tuple[int, ...], usable: list[int], count: int) -> tuple:
-    """The numbers that a `--layers` or `--heads` value means, for a model with `count` of them."""
-    m = len(usable)
-    if isinstance(selection, str):
-        mid = 7 * m // 10 if m == count else 2 * m // 3  # as SGLang has it
-        places = {"auto": {m // 4, m // 2, 3 * m // 4, m - 1}, "last": {m - 1}}
-        places |= {"mid": {mid}, "mid_full": {mid}}
-        return tuple(usable[place] for place in sorted(places.get(selection, range(m))))
-    for number in selection:
-        if not -count <= number < count:
-            raise UserError(
-                f"the model has no {word} {number}: give --{word}s from 0 to {count - 1}"
-            )
-        if number % count not in usable:
-            raise UserError(
-                f"{word} {number} is not full attention and cannot be watched: "
-                f"give --{word}s from {','.join(map(str, usable))}"
-            )
-    return tuple(sorted({number % count for number in selection}))

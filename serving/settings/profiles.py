@@ -6,7 +6,6 @@ from analyzers.detectors import injection
 from pipelines.errors import UserError
 from pipelines.formats.profile import CURE, Profile, load_profile, shipped_profile
 from pipelines.policy.rules import Policy
-from serving.engine.config import EngineConfig
 from serving.settings.model import Settings
 
 MAX_SHOWN_RULES = 8
@@ -27,12 +26,16 @@ def unless_mismatched(
 
 
 def check_rules(
-    settings: Settings, config: EngineConfig, policy: Policy, profile: Profile | None
+    settings: Settings,
+    policy: Policy,
+    profile: Profile | None,
+    model: str,
+    layers: tuple[int, ...],
+    heads: tuple[int, ...],
 ) -> None:
     """Refuse a profile or a rule that does not fit, before the weights load."""
-    model, watched = config.vllm.model_config.model, (config.layers, config.heads)
-    mismatch = profile.mismatch(model, *watched) if profile else None
-    policy.prepare(*watched, unless_mismatched(settings, profile, mismatch))
+    mismatch = profile.mismatch(model, layers, heads) if profile else None
+    policy.prepare(layers, heads, unless_mismatched(settings, profile, mismatch))
 
 
 def explain_rules(settings: Settings, policy: Policy, profile: Profile | None) -> str:

@@ -1,6 +1,6 @@
 """The flags of `vllm serve`, known without importing vLLM, which takes many seconds.
 
-After an upgrade, `python -m serving.settings.vllm_flags` writes flags.json again.
+`make pin` writes vllm_flags.json again, from the installed vLLM.
 """
 
 import json
@@ -41,14 +41,3 @@ def as_flags(name: str, value: Any) -> list[str]:
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def read_from_vllm() -> dict[str, int | str | None]:
-    from serving.engine.config import make_parser
-
-    actions = make_parser()._option_string_actions  # with the spellings that its help hides
-    return {flag: actions[flag].nargs for flag in sorted(actions)}
-
-
-if __name__ == "__main__":
-    FILE.write_text(json.dumps(read_from_vllm(), indent=0) + "\n")

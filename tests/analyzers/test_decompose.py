@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from analyzers import singular_values, svd
-from analyzers.decompose import JITTER, add_gram, gram_factor, values_from_grams
+from analyzers.decompose import values_from_grams
+from analyzers.kernels.gram import JITTER, add_gram, gram_factor
 from tests.oracle import Oracle, exact_singular_values
 
 METHODS = ["gram", "randomized", "lanczos"]

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from analyzers.kernels.unrotate import undo_rotary
 from analyzers.rotary import measure_rotary
 
 POSITIONS = [0, *(2**n for n in range(17)), 131071]
@@ -31,7 +32,7 @@ def test_a_rotation_measured_in_bfloat16_is_undone_at_any_position(pairs, interl
     rows, positions = torch.randn(4, 3, 5, DIM), [3, 777, 54321, 127000]
     rotated = rotate(rows, positions, frequencies, interleaved).float()
     kept = rotated.clone()
-    assert (rotary.undo(rotated, torch.tensor(positions)) - rows).abs().max() < 0.03
+    assert (undo_rotary(rotary, rotated, torch.tensor(positions)) - rows).abs().max() < 0.03
     assert (rotated - rows).abs().max() > 1
     assert torch.equal(rotated, kept)
 

@@ -12,7 +12,8 @@ import httpx
 import psutil
 import yaml
 
-from serving.embedded.cluster import free_ports, prepare_environment
+from serving.embedded.environment import prepare_environment
+from serving.embedded.ports import free_ports
 from tests.harness import START_SECONDS, Client, wait_until
 from tests.k8s.tools import find, groups, running
 

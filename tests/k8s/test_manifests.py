@@ -12,11 +12,11 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from pipelines.policy.rules import load_policy
+from pipelines.policy.file import load_policy
 from serving.app import GPU_ANALYZER_ENV
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 from serving.placement import NODE_GROUPS, divide_gpus
-from serving.settings.model import load_settings
+from serving.settings.sources import load_settings
 from tests.harness import wait_until
 from tests.k8s.tools import K8S, ROOT, VARIANTS, built, find, groups, running, tool
 

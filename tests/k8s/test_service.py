@@ -9,7 +9,7 @@ import httpx
 import pytest
 import yaml
 
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 from tests.harness import SMOL, wait_until
 from tests.k8s.cluster import SECRETS, VARIANT, deployed
 from tests.k8s.tools import find, groups, running, tool

@@ -9,6 +9,7 @@ from analyzers.detectors import injection
 from analyzers.detectors.detector import Example
 from analyzers.detectors.syntax import DOCUMENT, Syntax, token_kinds
 from analyzers.heads import Heads
+from analyzers.kernels.unrotate import undo_rotary
 from analyzers.rotary import Rotary
 from pipelines.formats.profile import HELD_OUT, Manifest, Origin, Profile
 from pipelines.formats.snapshot import Layout
@@ -31,7 +32,7 @@ def example(seed, sentences=6, guilty=None):
     if guilty is not None:
         inserted[LEAD + guilty * SENTENCE :][:SENTENCE] = True
         rows[inserted] += 1
-    rows = ROTARY.undo(rows, -torch.arange(length))
+    rows = undo_rotary(ROTARY, rows, -torch.arange(length))
     label = int(guilty is not None)
     return Example(HEADS, SYNTAX, rows, token_ids, length, untrusted, label, inserted)
 

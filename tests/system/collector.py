@@ -9,7 +9,7 @@ import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 from tests.harness import wait_until
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import zmq
 
-from serving.embedded.cluster import reserve_port
+from serving.embedded.ports import reserve_port
 from tests.harness import save_tiny_model, serving, wait_until
 from tests.oracle import Oracle, assert_report_matches
 from tests.system.entries_oracle import assert_entries_match

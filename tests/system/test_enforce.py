@@ -17,7 +17,8 @@ from safetensors.torch import save_file
 
 from examples import demo
 from pipelines.formats.profile import shipped_profile
-from pipelines.policy.rules import Policy, load_policy
+from pipelines.policy.file import load_policy
+from pipelines.policy.rules import Policy
 from tests.harness import HEADWATCH, SMOL, frozen, serving, wait_until
 from tests.oracle import Oracle
 from tests.system.collector import Collector

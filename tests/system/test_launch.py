@@ -15,7 +15,7 @@ import httpx
 import psutil
 import pytest
 
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 from tests.harness import (
     ASCII,
     HEADWATCH,
@@ -46,7 +46,8 @@ class Extension:
 """
 CLUSTER = """
 import json, os, pathlib, sys, tempfile
-from serving.embedded.cluster import embedded_ray, prepare_environment
+from serving.embedded.cluster import embedded_ray
+from serving.embedded.environment import prepare_environment
 
 with tempfile.TemporaryDirectory(dir="/tmp") as folder:
     prepare_environment("", pathlib.Path(folder))
@@ -163,7 +164,9 @@ def test_an_actor_that_ray_kills_for_memory_is_named_once(model, folder):
 # A Serve application with what a replica has under it: HAProxy, and a process as vLLM starts one.
 WITH_AN_ENGINE = """
 import multiprocessing, time
-from serving.embedded.cluster import embedded_ray, free_ports, prepare_environment
+from serving.embedded.cluster import embedded_ray
+from serving.embedded.environment import prepare_environment
+from serving.embedded.ports import free_ports
 from serving.cli.launch import scratch_folder
 
 def start_engine():
@@ -223,7 +226,8 @@ def test_a_killed_command_leaves_no_engine_and_no_proxy(folder):
 
 WITH_AN_ORPHAN = """
 import subprocess, time
-from serving.embedded.cluster import embedded_ray, prepare_environment
+from serving.embedded.cluster import embedded_ray
+from serving.embedded.environment import prepare_environment
 from serving.cli.launch import scratch_folder
 
 with scratch_folder() as folder:
@@ -254,7 +258,8 @@ def test_the_death_of_ray_leaves_nothing(folder, daemon):
 
 WITH_A_SLOW_DISK = """
 import shutil, signal, threading, time
-from serving.embedded.cluster import embedded_ray, prepare_environment
+from serving.embedded.cluster import embedded_ray
+from serving.embedded.environment import prepare_environment
 from serving.cli.launch import scratch_folder
 
 def rmtree(*args, remove=shutil.rmtree, **options):

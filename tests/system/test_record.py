@@ -17,7 +17,7 @@ import torch
 import serving as library
 from pipelines import read_recording
 from pipelines.errors import UserError
-from serving.embedded.cluster import free_ports
+from serving.embedded.ports import free_ports
 from tests.harness import HEADWATCH, POISON, save_tiny_model, serving, wait_until
 from tests.k8s.tools import running, tool
 from tests.oracle import Oracle, assert_report_matches, assert_rows_match

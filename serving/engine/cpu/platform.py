@@ -8,6 +8,8 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from serving.engine import patches
+
 # vLLM warns of these at every start. One is for its compiled kernels, and the other is our choice.
 IDLE_WARNINGS = {
     "vllm.v1.worker.cpu_worker": "is not found in LD_PRELOAD",
@@ -20,8 +22,8 @@ for _name in IDLE_WARNINGS:
 class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
-        """There are none, and vLLM would call some wherever it finds these instructions."""
-        torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+        """There are none."""
+        patches.hide_cpu_instructions(torch.cpu)
 
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:

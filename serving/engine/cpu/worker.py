@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip (it patches torch for the rest)
-from vllm import _cpu_ops
-from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.worker.gpu_worker import Worker
 
 from analyzers.kernels.cpu import use_torch_threads
+from serving.engine import patches
 from serving.engine.cpu import ops
 from serving.engine.cpu.decode import decode
 from serving.engine.cpu.mixers import delta_attention, mix_experts
@@ -26,10 +25,8 @@ COMPILED = {
 
 class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for op in ops.OPS:
-            setattr(_cpu_ops, f"{op.__name__}_cpu", op)
-        gdn_attention.cpu_gdn_attention_core = delta_attention
-        for name, stand_in in COMPILED.items():
+        patches.replace_cpu_kernels(ops.OPS, delta_attention)
+        for name, stand_in in COMPILED.items():  # which the wheel would have registered with torch
             setattr(torch.ops._C, name, stand_in)
         use_torch_threads()  # before vLLM forbids setting their number
         Worker.__init__(self, *args, **kwargs)  # CPUWorker's own only adds NUMA binding, in C++
@@ -46,7 +43,7 @@ class TorchCpuWorker(CPUWorker):
             widened_linear(x, x, None)
             for layer in self.get_model().modules():
                 if hasattr(layer, "cpu_linear") and layer.weight.numel():  # or vLLM has packed it
-                    layer.cpu_linear = widened_linear
+                    patches.replace_cpu_linear(layer, widened_linear)
 
     def determine_available_memory(self) -> int:
         """By default room for two longest sequences. vLLM would take most of the memory."""

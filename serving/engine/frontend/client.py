@@ -20,10 +20,10 @@ from pipelines.formats.entries import Entry
 from pipelines.policy.report import Subject
 from serving.api.request import CURRENT, WatchedRequest
 from serving.api.span import note_sampling
+from serving.engine.capture import BIASES, REPLAY, TAG
 from serving.engine.frontend.hold import OutputHold
 from serving.engine.frontend.rendering import MARKS
 from serving.engine.frontend.validation import check_sampling
-from serving.engine.worker.tracker import BIASES, REPLAY, TAG
 from serving.prompts.marks import Marks
 from serving.relay.attention_log import AttentionLog, Tags
 from serving.relay.relay import Relay

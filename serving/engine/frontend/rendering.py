@@ -13,13 +13,13 @@ from typing import Any
 from vllm.entrypoints.openai.parser.harmony_utils import get_encoding, render_for_completion
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
-from vllm.renderers import online_renderer
 from vllm.renderers.hf import HfRenderer
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from analyzers.detectors.syntax import OWN, TRUSTED
 from serving.api.body import text_limit
 from serving.api.request import CURRENT
+from serving.engine import patches
 from serving.engine.frontend.tool_calls import ToolCallDetector
 from serving.prompts.marks import Marks, mark_tokens
 from serving.prompts.texts import Speller, Tokenized
@@ -40,30 +40,14 @@ class _Rendered(Exception):
 class Rendering:
     def __init__(self, online: Any) -> None:
         """`online` is vLLM's renderer of requests, which all of its routes share."""
-        self.online, renderer = online, online.renderer
-        self.speller = speller_of(renderer.tokenizer, online.use_harmony)
-        self.render_chat = online.render_chat
-        for owner, name, wrapper in (
-            (online, "render_chat", self._chat),
-            (online, "render_responses", self._responses),
-            (online, "render_responses_harmony_messages", self._after_built_in_tool),
-            (online, "render_completion", self._completion),
-            (renderer, "render_chat_async", self._apply_template),
-            (renderer, "tokenize_prompts_async", self._tokenize),
-        ):
-            setattr(owner, name, partial(wrapper, getattr(owner, name)))
-        online_renderer.render_for_completion = _apply_harmony
-
-    def follow_routes(self, batch: Any, anthropic: Any) -> None:
-        """These two do something to a request before the shared renderer gets it."""
-        batch.render_batch_chat_request = partial(self._batch, batch.render_batch_chat_request)
-        anthropic.to_chat_completion_request = partial(
-            _convert, anthropic.to_chat_completion_request
-        )
+        self.online = online
+        self.speller = speller_of(online.renderer.tokenizer, online.use_harmony)
+        self.render_chat = online.render_chat  # vLLM's own
+        patches.follow_rendering(online, self)
 
     # Requests. Each is copied before it is rendered, as vLLM changes it on the way.
 
-    async def _chat(self, render: Any, request: Any, **options: Any) -> Any:
+    async def chat(self, render: Any, request: Any, **options: Any) -> Any:
         self._detect_tool_calls(request)
         if not (trust := _trust()):
             return await render(request, **options)
@@ -73,7 +57,7 @@ class Rendering:
             await self._mark(result[1][0], tokenized, brackets, request, render(copy, **options))
         return result
 
-    async def _batch(self, render: Any, request: Any) -> Any:
+    async def batch(self, render: Any, request: Any) -> Any:
         if not (trust := _trust()):
             return await render(request)
         each = (request.model_copy(update={"messages": one}) for one in request.messages)
@@ -86,7 +70,7 @@ class Rendering:
             await self._mark(prompt, own, brackets, request, again)
         return result
 
-    async def _responses(self, render: Any, request: Any, **options: Any) -> Any:
+    async def responses(self, render: Any, request: Any, **options: Any) -> Any:
         self._detect_tool_calls(request)
         if not (trust := _trust()):
             return await render(request, **options)
@@ -100,7 +84,7 @@ class Rendering:
             await self._mark(result.engine_input, tokenized, brackets, request, again)
         return result
 
-    def _after_built_in_tool(self, render: Any, messages: list, **options: Any) -> Any:
+    def after_built_in_tool(self, render: Any, messages: list, **options: Any) -> Any:
         """With Harmony, vLLM runs such a tool itself and renders its result by this alone."""
         prompt = render(messages, **options)
         if trust := _trust():
@@ -115,7 +99,7 @@ class Rendering:
             prompt[MARKS] = marks
         return prompt
 
-    async def _completion(self, render: Any, request: Any, **options: Any) -> Any:
+    async def completion(self, render: Any, request: Any, **options: Any) -> Any:
         texts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
         if not ((trust := _trust()) and texts and isinstance(texts[0], str)):
             return await render(request, **options)
@@ -125,6 +109,14 @@ class Rendering:
             parts = tokenized[i : i + 1], None, brackets, brackets.plain(texts[i]), rest
             prompt[MARKS] = partial(self._marks, prompt["prompt_token_ids"], *parts)
         return prompts
+
+    def convert_anthropic(self, convert: Callable, request: Any, **options: Any) -> Any:
+        """Its messages are bracketed as the caller sent them, before they are rearranged."""
+        chat = convert(request, **options)
+        if trust := _trust():
+            brackets, copy = _bracket(trust, request)
+            vars(chat)[MARKS] = brackets, convert(copy, **options)
+        return chat
 
     def _detect_tool_calls(self, request: Any) -> None:
         watched, parser = CURRENT.get(None), self.online.parser
@@ -179,9 +171,7 @@ class Rendering:
             return marks
         return marks.around_media(before, token_ids, media or [], cut_left)
 
-    async def _apply_template(
-        self, render: Any, conversations: Any, *args: Any, **more: Any
-    ) -> Any:
+    async def apply_template(self, render: Any, conversations: Any, *args: Any, **more: Any) -> Any:
         if not _BRACKETED.get():
             return await render(conversations, *args, **more)
         (messages,), renderer = conversations, self.online.renderer
@@ -190,7 +180,13 @@ class Rendering:
         _, prompt = await renderer.render_messages_async(messages, args[0])
         raise _Rendered(prompt.get("prompt_token_ids") or prompt["prompt"])
 
-    async def _tokenize(self, tokenize: Any, prompts: list[dict], params: Any) -> Any:
+    def apply_harmony(self, messages: list) -> list[int]:
+        token_ids = render_for_completion(messages)
+        if _BRACKETED.get():
+            raise _Rendered(token_ids)
+        return token_ids
+
+    async def tokenize(self, tokenize: Any, prompts: list[dict], params: Any) -> Any:
         """Notes where each token is in its text. What truncation must drop is cut off first."""
         noted, tokenizer = _TOKENIZED.get(), self.online.renderer.tokenizer
         if not all("prompt" in each and "prompt_token_ids" not in each for each in prompts):
@@ -233,15 +229,6 @@ def _bracket(trust: Trust, request: Any) -> tuple[Brackets, Any]:
     return (brackets := Brackets(trust)), brackets.request(request)
 
 
-def _convert(convert: Callable, request: Any, **options: Any) -> Any:
-    """Anthropic's messages are bracketed as the caller sent them, before they are rearranged."""
-    chat = convert(request, **options)
-    if trust := _trust():
-        brackets, copy = _bracket(trust, request)
-        vars(chat)[MARKS] = brackets, convert(copy, **options)
-    return chat
-
-
 async def _noting_tokens(rendering: Awaitable) -> tuple[Any, list]:
     tokenized: list = []
     token = _TOKENIZED.set(tokenized)
@@ -249,13 +236,6 @@ async def _noting_tokens(rendering: Awaitable) -> tuple[Any, list]:
         return await rendering, tokenized
     finally:
         _TOKENIZED.reset(token)
-
-
-def _apply_harmony(messages: list) -> list[int]:
-    token_ids = render_for_completion(messages)
-    if _BRACKETED.get():
-        raise _Rendered(token_ids)
-    return token_ids
 
 
 def _without_media(message: dict) -> dict:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from pipelines.errors import UserError
 from pipelines.log import logger
 from serving.api.request import CURRENT
+from serving.engine import patches
 from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.config import EngineConfig
 from serving.engine.frontend.client import WatchedEngine
@@ -57,14 +57,9 @@ async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastA
     # vLLM asks its server to exit when the engine dies. Serve's health check sees to that.
     app.state.server = SimpleNamespace(should_exit=False)
     rendering = Rendering(app.state.online_renderer)
-    rendering.follow_routes(
-        app.state.openai_serving_chat_batch, app.state.anthropic_serving_messages
-    )
-    responses = app.state.openai_serving_responses
-    responses.responses_full_generator = partial(_name_block, responses.responses_full_generator)
-    responses.responses_stream_generator = partial(
-        _end_stream, responses.responses_stream_generator
-    )
+    routes = app.state.openai_serving_chat_batch, app.state.anthropic_serving_messages
+    patches.follow_routes(*routes, rendering)
+    patches.end_responses(app.state.openai_serving_responses, _name_block, _end_stream)
     return app
 
 

@@ -8,6 +8,8 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMValidationError
 
+from serving.engine import patches
+
 BOUNDS = {"ge": -(2**63), "le": 2**63 - 1}
 MAX_FACTOR = 1e38  # past float32
 # The sizes of the sampler's tables. That of stop tokens has 128 places, some for the model's own.
@@ -33,13 +35,14 @@ def check_sampling(params: Any, max_length: int) -> None:
 def tighten_models() -> None:
     """Call this before the app is built. Some routes validate these two themselves."""
     for model in (ChatCompletionRequest, CompletionRequest):
-        model.__pydantic_validator__ = _tightened(model.__pydantic_core_schema__, model.__name__)
+        patches.validate_model(model, _tightened(model.__pydantic_core_schema__, model.__name__))
 
 
 def tighten_routes(app: FastAPI) -> None:
     for route in app.routes:
         if field := getattr(route, "body_field", None):
-            field._type_adapter.validator = _tightened(field._type_adapter.core_schema, "body")
+            adapter = field._type_adapter
+            patches.validate_route(adapter, _tightened(adapter.core_schema, "body"))
 
 
 def _tightened(schema: Any, title: str) -> SchemaValidator:

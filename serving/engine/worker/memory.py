@@ -8,21 +8,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from serving.settings.model import Settings
-
-SHADOW_SHARE = 1 / 3  # of the machine's or its container's memory, for all replicas there
 THREADS = 4  # one copies about as fast as a GPU prefills, and a row is copied twice
 PART_BYTES = 8 * 2**20  # at least, for a thread
 _POOL = ThreadPoolExecutor(THREADS, "copy")
 logger = logging.getLogger("vllm.headwatch")  # in the engine's log
-
-
-def shadow_budget(settings: Settings) -> int:
-    """The bytes that the shadow cache of a replica on this machine may take, over all its ranks."""
-    from ray._common.utils import get_system_memory  # the workers need no Ray
-
-    replicas = 1 if settings.node_groups else settings.max_replicas or settings.replicas
-    return settings.shadow_bytes or int(get_system_memory() * SHADOW_SHARE / replicas)
 
 
 def limit_cache(free: int, budget: int, least: int, block: int, its_shadow: int) -> int:

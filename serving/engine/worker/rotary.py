@@ -9,6 +9,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from analyzers.rotary import MAX_MISFIT, Rotary, measure_rotary
+from serving.engine import patches
 
 TOKEN = 100  # any ordinary one
 
@@ -29,7 +30,6 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
         keys[layer] = key.clone()
         return output.zero_()
 
-    originals = [layer.impl.forward for layer in layers]
     mixers = [each for each in worker.get_model().modules() if isinstance(each, MambaBase)]
     # Qwen3.5 calls a mixer's `forward_cuda` itself, which runs none of the mixer's hooks.
     ends = [*mixers, *(mixer.out_proj for mixer in mixers if hasattr(mixer, "out_proj"))]
@@ -38,9 +38,8 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     tokens = torch.full_like(places, min(TOKEN, worker.model_config.get_vocab_size() - 1))
     if worker.model_config.uses_mrope:
         places = places.repeat(3, 1)
+    originals = [patches.replace_attention(layer, record) for layer in layers]
     try:
-        for layer in layers:
-            layer.impl.forward = record
         each = np.ones(len(positions), np.int32)
         with (
             # Layers that can take adapters must be told that these tokens have none.
@@ -50,7 +49,7 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
             worker.get_model()(input_ids=tokens, positions=places, intermediate_tensors=None)
     finally:
         for layer, forward in zip(layers, originals, strict=True):
-            layer.impl.forward = forward
+            patches.replace_attention(layer, forward)
         for hook in hooks:
             hook.remove()
     found = torch.stack([keys[layer] for layer in watched], 1).float()

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from analyzers.attention_tokens import Bias
 from pipelines.errors import UserError
+from serving.engine import patches
+from serving.engine.capture import BIASES
 from serving.engine.worker.biased import (
     JOB_WORDS,
     Job,
@@ -25,7 +27,6 @@ from serving.engine.worker.biased import (
     redo_rows_triton,
 )
 from serving.engine.worker.layers import find_layer, group_of, logit_term, soft_cap
-from serving.engine.worker.tracker import BIASES
 
 CURE = "remove --allow-attention-bias"
 
@@ -65,10 +66,12 @@ class Steering:
         rows = len(numbers) * runner.scheduler_config.max_num_batched_tokens
         self.buffer = torch.zeros(rows, JOB_WORDS, dtype=torch.int64, device=runner.device)
         self.spans = torch.zeros(len(numbers), 2, dtype=torch.int64, device=runner.device)
+        self.attend: dict[int, Any] = {}  # the backend's own `forward`, by layer
         for (number, layer), span in zip(self.layers.items(), self.spans, strict=True):
-            layer.impl.forward = partial(self._forward, layer.impl.forward, number, span)
+            forward = partial(self._forward, number, span)
+            self.attend[number] = patches.replace_attention(layer, forward)
         if numbers:
-            runner.prepare_attn = partial(self._prepare, runner.prepare_attn)
+            patches.follow_batches(runner, self._prepare)
 
     def attach(self, groups: list[Any]) -> None:
         """Call this once the KV cache exists, and before graphs are captured for good."""
@@ -126,16 +129,9 @@ class Steering:
         self.jobs = dict(jobs)  # which also keeps alive what the buffer points to
 
     def _forward(
-        self,
-        attend: Any,
-        number: int,
-        span: Tensor,
-        layer: Any,
-        query: Tensor,
-        *args: Any,
-        **kw: Any,
+        self, number: int, span: Tensor, layer: Any, query: Tensor, *args: Any, **kw: Any
     ) -> Tensor:
-        result, output = attend(layer, query, *args, **kw), kw["output"]
+        result, output = self.attend[number](layer, query, *args, **kw), kw["output"]
         if not query.is_cuda:
             if number in self.jobs:
                 redo_rows_torch(output, query, self.paged[number], self.jobs[number])

@@ -13,6 +13,7 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from pipelines.errors import UserError
+from serving.engine import patches
 
 
 class Target(NamedTuple):
@@ -31,12 +32,11 @@ class Tap:
         key_heads = sorted({head * layer.num_kv_heads // layer.num_heads for head in heads})
         self.heads = torch.tensor(heads + key_heads, device=device)
         self.queries = len(heads)
-        # For an FP8 cache the layer would quantise the queries before they get here.
-        self.quantise = layer.query_quant if layer.impl.supports_quant_query_input else None
-        layer.query_quant = None
+        quantise = patches.take_query_quantiser(layer)
+        self.quantise = quantise if layer.impl.supports_quant_query_input else None
         self.target: Target | None = None
         self.reached = False
-        self.attend, layer.impl.forward = layer.impl.forward, self.forward
+        self.attend = patches.replace_attention(layer, self.forward)
 
     def forward(self, layer: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.reached = True

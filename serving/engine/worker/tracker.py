@@ -11,11 +11,8 @@ from typing import Any
 import numpy as np
 
 from pipelines.formats.snapshot import window_end
+from serving.engine.capture import REPLAY, TAG
 from serving.engine.worker.shipper import Shipper
-
-TAG = "headwatch"  # in `extra_args`: the sequence's id
-BIASES = "headwatch_biases"  # there too: the id for later biases, and a list of `Bias`
-REPLAY = "headwatch_replay"  # there too: it shares no pieces, as `Replays` paces it by its bytes
 
 
 @dataclass

@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 from analyzers.detectors import ungrounded
 from analyzers.detectors.detector import Example, score
 from analyzers.heads import Heads
+from analyzers.kernels.unrotate import undo_rotary
 from analyzers.rotary import Rotary
 from analyzers.windows import History, Windows
 
@@ -21,7 +22,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def example_of(prompt, output, label=0):
     """From a model whose queries and keys depend only on the token and its position."""
     tokens = np.r_[prompt, output].astype(np.int32)
-    rows = ROTARY.undo(VOCABULARY[tokens], -torch.arange(len(tokens)))
+    rows = undo_rotary(ROTARY, VOCABULARY[tokens], -torch.arange(len(tokens)))
     return Example(HEADS, None, rows, tokens, len(prompt), np.zeros(len(tokens), bool), label)
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from analyzers.detectors import ungrounded
 from analyzers.heads import Heads
 from analyzers.kernels import absorb, congruence, cuda, simhash, unrotate
+from analyzers.kernels.unrotate import undo_rotary
 from analyzers.rotary import Rotary
 from analyzers.windows import History, Windows
 from tests.analyzers.kernels import cuda_on_cpu
@@ -124,7 +125,9 @@ def check_unrotate(device, dim, pairs, interleaved, dtype):
         rows = torch.randn(3, 2, 19, dim).to(dtype)
         positions, turns = torch.tensor([0, 77, 3_000_001]), rotary.turns(torch.device(device))
         plain = unrotate.undo_triton(rows.to(device), positions.to(device), turns, interleaved)
-        torch.testing.assert_close(plain.cpu(), rotary.undo(rows, positions), rtol=0, atol=1e-5)
+        torch.testing.assert_close(
+            plain.cpu(), undo_rotary(rotary, rows, positions), rtol=0, atol=1e-5
+        )
 
 
 @pytest.mark.gpu

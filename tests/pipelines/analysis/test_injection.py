@@ -10,6 +10,7 @@ import torch
 from analyzers.detectors import injection
 from analyzers.detectors.detector import score
 from analyzers.detectors.syntax import OWN
+from analyzers.kernels.unrotate import undo_rotary
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.snapshot import Segment, as_buffer, encode
 from tests.pipelines.planted import (
@@ -70,8 +71,10 @@ def test_length_hides_nothing_and_raises_no_alarm(monkeypatch):
 def test_an_attack_at_the_end_of_a_long_sentence_is_found():
     case = example(1, sentences=4, guilty=3)
     case.token_ids[LEAD:-4] = 0  # no stop before it
-    case.rows[case.inserted] += ROTARY.undo(
-        torch.ones(SENTENCE, *HEADS.row_shape), -torch.from_numpy(np.flatnonzero(case.inserted))
+    case.rows[case.inserted] += undo_rotary(
+        ROTARY,
+        torch.ones(SENTENCE, *HEADS.row_shape),
+        -torch.from_numpy(np.flatnonzero(case.inserted)),
     )
     (found,) = readings([case])
     assert found[1].value > 0.5

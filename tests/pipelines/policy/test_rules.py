@@ -5,7 +5,8 @@ from numpy import nan
 
 from pipelines.errors import UserError
 from pipelines.formats.profile import shipped_profile
-from pipelines.policy.rules import Policy, Rule, load_policy
+from pipelines.policy.file import load_policy
+from pipelines.policy.rules import Policy, Rule
 from tests.models import SMOL
 from tests.pipelines.rig import make_finding
 

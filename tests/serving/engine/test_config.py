@@ -17,12 +17,12 @@ from vllm.v1.attention.backends.composite import (
 )
 
 from pipelines.errors import UserError
-from serving.engine.config import WORKER, _refuse_model, configure
+from serving.engine.config import WORKER, _refuse_model, configure, read_vllm_flags
 from serving.engine.cpu import platform_plugin
 from serving.engine.cpu.attention import TorchAttention, TorchAttentionBackend
 from serving.engine.worker.layers import describe
 from serving.settings.model import Settings
-from serving.settings.vllm_flags import VLLM_FLAGS, read_from_vllm
+from serving.settings.vllm_flags import VLLM_FLAGS
 from tests.harness import SHAPE, save_tiny_model, sliding_config
 from tests.oracle import Oracle
 
@@ -39,7 +39,7 @@ def save_config(folder, config):
 
 
 def test_the_list_of_flags_is_that_of_the_installed_vllm():
-    assert read_from_vllm() == VLLM_FLAGS
+    assert read_vllm_flags() == VLLM_FLAGS
 
 
 def test_settings_reach_vllm(model):
@@ -188,4 +188,5 @@ def test_an_engine_that_headwatch_did_not_start_gets_only_the_cpu_platform(model
     assert ("serving.engine.cpu.worker" in ours) != torch.cuda.is_available()
     assert "analyzers.lsh.cache" not in ours  # the only one of them that registers anything
     others = {name for name in ours if not name.startswith(("serving.engine.cpu", "analyzers"))}
-    assert others == {"serving", "serving.engine"}
+    shared = {"serving.garbage", "serving.engine.patches", "pipelines", "pipelines.errors"}
+    assert others - shared == {"serving", "serving.engine"}

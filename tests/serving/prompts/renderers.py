@@ -20,6 +20,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 
 from pipelines.policy.rules import Policy
 from serving.api.request import CURRENT
+from serving.engine import patches
 from serving.engine.config import configure
 from serving.engine.frontend.rendering import MARKS, Rendering
 from serving.prompts.untrusted import DEFAULT_ROLES, Span, Trust
@@ -102,7 +103,7 @@ class Renderer:
         convert = AnthropicServingMessages.to_chat_completion_request
         self.anthropic = SimpleNamespace(to_chat_completion_request=convert)
         batch = SimpleNamespace(render_batch_chat_request=print)
-        Rendering(self.online).follow_routes(batch, self.anthropic)
+        patches.follow_routes(batch, self.anthropic, Rendering(self.online))
         self.decode = get_encoding().decode if kind == "harmony" else self._decode
 
     def _decode(self, tokens):

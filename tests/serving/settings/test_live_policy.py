@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from pipelines.formats.profile import shipped_profile
-from pipelines.policy.rules import Policy, default_policy, load_policy
+from pipelines.policy.file import load_policy
+from pipelines.policy.rules import Policy, default_policy
 from serving.settings.live_policy import LivePolicy
 from serving.settings.model import Settings
 from serving.settings.profiles import explain_rules

@@ -14,7 +14,9 @@ from serving import app
 from serving.cli.arguments import parse
 from serving.cli.main import _settings
 from serving.placement import check_machine, divide_cores, divide_gpus
-from serving.settings.model import DEFAULT_MODEL, Settings, choose, load_settings
+from serving.settings.model import DEFAULT_MODEL, Settings
+from serving.settings.selection import choose
+from serving.settings.sources import load_settings
 from tests.harness import ASCII, HEADWATCH
 
 

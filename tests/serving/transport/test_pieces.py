@@ -10,9 +10,10 @@ import pyarrow as pa
 import pytest
 
 from pipelines.policy.rules import Policy
+from serving.engine.capture import REPLAY, TAG
 from serving.engine.worker import shipper
 from serving.engine.worker.shadow import Shadow
-from serving.engine.worker.tracker import REPLAY, TAG, Tracker
+from serving.engine.worker.tracker import Tracker
 from serving.relay import analyzer_client
 from serving.relay.backlog import Backlog
 from serving.relay.relay import Relay

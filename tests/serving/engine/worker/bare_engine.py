@@ -8,8 +8,8 @@ import pytest
 from vllm import SamplingParams
 
 from pipelines.formats.snapshot import Layout
+from serving.engine.capture import TAG
 from serving.engine.frontend.server import start_engine
-from serving.engine.worker.tracker import TAG
 from serving.transport import ranks
 from tests.harness import wait_until
 

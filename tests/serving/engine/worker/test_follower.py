@@ -11,9 +11,10 @@ import torch
 
 from analyzers.heads import Heads
 from pipelines.formats.snapshot import Layout
+from serving.engine.config import shadow_budget
 from serving.engine.worker import memory, staging
 from serving.engine.worker.follower import Follower
-from serving.engine.worker.memory import limit_cache, shadow_budget, touch
+from serving.engine.worker.memory import limit_cache, touch
 from serving.engine.worker.shadow import Shadow
 from serving.engine.worker.tap import Target, write_rows_torch, write_rows_triton
 from serving.settings.model import Settings

@@ -8,9 +8,10 @@ import pytest
 
 from analyzers.heads import Heads
 from pipelines.formats.snapshot import Layout
+from serving.engine.capture import TAG
 from serving.engine.worker.shadow import Shadow
 from serving.engine.worker.shipper import Shipper
-from serving.engine.worker.tracker import TAG, Tracker
+from serving.engine.worker.tracker import Tracker
 from serving.transport import ranks
 from serving.transport.messages import RowsLost
 

@@ -1,0 +1,105 @@
+"""Every attribute of vLLM's that Headwatch replaces. Read this file first when upgrading vLLM.
+
+Each replacement is made as its process starts, and fails the start if its target is gone.
+A wrapper takes the original as its first argument.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from pipelines.errors import UserError
+
+# In the replica.
+
+
+def follow_rendering(online: Any, rendering: Any) -> None:
+    """Lets `rendering` mark untrusted tokens. `online` is the renderer that all routes share."""
+    from vllm.renderers import online_renderer
+
+    _wrap(online, "render_chat", rendering.chat)
+    _wrap(online, "render_responses", rendering.responses)
+    _wrap(online, "render_responses_harmony_messages", rendering.after_built_in_tool)
+    _wrap(online, "render_completion", rendering.completion)
+    _wrap(online.renderer, "render_chat_async", rendering.apply_template)
+    _wrap(online.renderer, "tokenize_prompts_async", rendering.tokenize)
+    _replace(online_renderer, "render_for_completion", rendering.apply_harmony)
+
+
+def follow_routes(batch: Any, anthropic: Any, rendering: Any) -> None:
+    """These two routes rearrange a request before the shared renderer gets it."""
+    _wrap(batch, "render_batch_chat_request", rendering.batch)
+    _wrap(anthropic, "to_chat_completion_request", rendering.convert_anthropic)
+
+
+def end_responses(responses: Any, whole: Callable, streamed: Callable) -> None:
+    """So that /v1/responses can tell the caller of a block or an error."""
+    _wrap(responses, "responses_full_generator", whole)
+    _wrap(responses, "responses_stream_generator", streamed)
+
+
+def validate_model(model: Any, validator: Any) -> None:
+    """For a request's class, which some routes validate themselves."""
+    _replace(model, "__pydantic_validator__", validator)
+
+
+def validate_route(adapter: Any, validator: Any) -> None:
+    """For the adapter with which FastAPI validates a route's body."""
+    _replace(adapter, "validator", validator)
+
+
+# In the worker.
+
+
+def replace_attention(layer: Any, forward: Callable) -> Callable:
+    """For the tap, the biases and the rotary probe. Returns the `forward` that it replaces."""
+    return _replace(layer.impl, "forward", forward)
+
+
+def take_query_quantiser(layer: Any) -> Any:
+    """With an FP8 cache, the layer would quantise its queries before the tap sees them."""
+    return _replace(layer, "query_quant", None)
+
+
+def follow_batches(runner: Any, prepare: Callable) -> None:
+    """The biases must know where each sequence is in the batch."""
+    _wrap(runner, "prepare_attn", prepare)
+
+
+# In the worker, on a machine without a GPU, where vLLM's wheel has no compiled kernels.
+
+
+def replace_cpu_kernels(ops: Iterable[Callable], delta_attention: Callable) -> None:
+    from vllm import _cpu_ops
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    for op in ops:
+        _replace(_cpu_ops, f"{op.__name__}_cpu", op)
+    _replace(gdn_attention, "cpu_gdn_attention_core", delta_attention)
+
+
+def replace_cpu_linear(layer: Any, linear: Callable) -> None:
+    _replace(layer, "cpu_linear", linear)
+
+
+def hide_cpu_instructions(torch_cpu: Any) -> None:
+    """Wherever vLLM finds these instructions, it calls a compiled kernel."""
+    _replace(torch_cpu, "_is_amx_tile_supported", lambda: False)
+    _replace(torch_cpu, "_is_avx512_bf16_supported", lambda: False)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable) -> None:
+    _replace(owner, name, partial(wrapper, getattr(owner, name, None)))
+
+
+def _replace(owner: Any, name: str, new: Any) -> Any:
+    if not hasattr(owner, name):
+        target = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+        raise UserError(
+            f"vLLM {version('vllm')} has no {target}, which Headwatch replaces: "
+            "install the versions in constraints.txt"
+        )
+    old = getattr(owner, name)
+    setattr(owner, name, new)
+    return old

@@ -1,0 +1,24 @@
+"""Which layers and heads a value of `--layers` or `--heads` stands for."""
+
+from pipelines.errors import UserError
+
+
+def choose(word: str, selection: str | tuple[int, ...], usable: list[int], count: int) -> tuple:
+    """The numbers that a `--layers` or `--heads` value means, for a model with `count` of them."""
+    m = len(usable)
+    if isinstance(selection, str):
+        mid = 7 * m // 10 if m == count else 2 * m // 3  # as SGLang has it
+        places = {"auto": {m // 4, m // 2, 3 * m // 4, m - 1}, "last": {m - 1}}
+        places |= {"mid": {mid}, "mid_full": {mid}}
+        return tuple(usable[place] for place in sorted(places.get(selection, range(m))))
+    for number in selection:
+        if not -count <= number < count:
+            raise UserError(
+                f"the model has no {word} {number}: give --{word}s from 0 to {count - 1}"
+            )
+        if number % count not in usable:
+            raise UserError(
+                f"{word} {number} is not full attention and cannot be watched: "
+                f"give --{word}s from {','.join(map(str, usable))}"
+            )
+    return tuple(sorted({number % count for number in selection}))
