@@ -1,5 +1,5 @@
-"""The `headwatch` commands.
+"""The `headwatch` commands, one a file. They run in the command's own process.
 
-They run in the command's own process. Each imports torch, Ray and vLLM only after its quick checks,
-so that help and mistakes are answered at once.
+`main` imports a command's file only once the flags are parsed, so that help and unknown flags are
+answered at once. Ray and vLLM are imported later still, as they read the environment on import.
 """

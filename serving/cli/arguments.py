@@ -3,18 +3,21 @@
 import argparse
 import os
 import re
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NoReturn
 
 from pydantic import ByteSize
 
 from pipelines.errors import UserError, suggest
 from serving.settings.model import DEFAULT_MODEL, KEYS, NAMES, Settings
-from serving.settings.sources import ALIASES
+from serving.settings.sources import ALIASES, load_settings
 from serving.settings.vllm_flags import VLLM_FLAGS
 
 GENERATED_ROWS = 3000
+PLOT_TYPES = (".png", ".svg", ".pdf")
 EPILOG = (
     "Any flag of `vllm serve`, such as --max-model-len, is passed on to vLLM. "
     "Each flag is also HEADWATCH_<NAME> in the environment."
@@ -30,6 +33,8 @@ class Parser(argparse.ArgumentParser):
 
 
 class PassOn(argparse.Action):
+    """Collects a flag of vLLM's, with its values, in `vllm_flags`."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         values = values if isinstance(values, list) else [] if values is None else [values]
         flags = namespace.vllm_flags
@@ -43,7 +48,7 @@ class PassOn(argparse.Action):
 
 
 class Once(argparse.Action):
-    """For a flag whose second value looks as if it would add to the first."""
+    """Refuses a flag that is given twice. Its second value would replace the first, not add."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         if getattr(namespace, self.dest) not in (None, values):
@@ -68,8 +73,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         _add_vllm_flags(command, argv)
     check = commands.add_parser("check", help="validate a policy file and print its rules")
     check.add_argument("policy", type=Path, metavar="POLICY")
-    for offline in _add_calibration(commands):
-        _add_vllm_flags(offline, argv)
+    _add_calibrate_and_eval(commands, argv)
     _add_analyze(commands.add_parser("analyze", help="try a policy on a recording"))
     _add_tune_lsh(commands.add_parser("tune-lsh", help="find settings for LSH attention"))
 
@@ -81,15 +85,36 @@ def parse(argv: list[str]) -> argparse.Namespace:
         cure = suggest(word, command._option_string_actions)
         command.error(f"unknown flag {word}" + (f" ({cure})" if cure.endswith("?") else ""))
     if args.command in ("serve", "run"):
-        _settle_model(args)
+        _find_model(args)
+    if "plot" in args:
+        if args.plot.suffix.lower() not in PLOT_TYPES or args.plot.is_dir():
+            raise UserError(f"--plot cannot be {args.plot}: name a {', '.join(PLOT_TYPES)} file")
+        check_writable(args.plot.parent, "--plot")
     return args
 
 
-def _settle_model(args: argparse.Namespace) -> None:
-    """In `--api-key KEY MODEL`, argparse has taken the model for a second key."""
-    if args.named_model and args.model not in (None, args.named_model):
-        raise UserError(f"two models are given, {args.named_model} and {args.model}: remove one")
-    args.model = args.model or args.named_model
+def read_settings(args: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> Settings:
+    """The settings from those flags that the command has, and from the environment."""
+    flags = {name: getattr(args, name, None) for name in Settings.model_fields}
+    return load_settings(flags, environ)
+
+
+def check_writable(folder: Path, flag: str, create: bool = False) -> None:
+    """Fail before the long work, not after. With `create`, the folder need not exist yet."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    try:
+        TemporaryFile(dir=nearest if create else folder).close()
+    except OSError as error:
+        raise UserError(f"cannot write in {folder}: {error.strerror}; change {flag}") from None
+
+
+def _find_model(args: argparse.Namespace) -> None:
+    """Set `args.model`, also in `--api-key KEY MODEL`, where argparse takes it for a second key."""
+    if args.positional_model and args.model not in (None, args.positional_model):
+        raise UserError(
+            f"two models are given, {args.positional_model} and {args.model}: remove one"
+        )
+    args.model = args.model or args.positional_model
     for name in KEYS:
         groups = getattr(args, name) or []
         for group in groups:
@@ -107,7 +132,7 @@ def _is_model(word: str) -> bool:
     return os.path.isdir(f"{HF_HUB_CACHE}/models--{word}")
 
 
-def _add_calibration(commands: Any) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+def _add_calibrate_and_eval(commands: Any, argv: list[str]) -> None:
     epilog = "Any flag of `vllm serve`, such as --dtype, is passed on to vLLM."
     data = {"type": Path, "metavar": "DATA", "help": "labelled rows, as .jsonl or .jsonl.gz"}
     fit = commands.add_parser("calibrate", help="fit the detectors to a model", epilog=epilog)
@@ -152,7 +177,7 @@ def _add_calibration(commands: Any) -> tuple[argparse.ArgumentParser, argparse.A
         command.add_argument(
             "--cache", type=Path, metavar="DIR", help="keep captured rows here for the next run"
         )
-    return fit, score
+        _add_vllm_flags(command, argv)
 
 
 def _add_analyze(command: argparse.ArgumentParser) -> None:
@@ -187,9 +212,10 @@ def _add_settings(command: argparse.ArgumentParser) -> None:
         text = f"{field.description}" + (f" (default: {default})" if default else "")
         names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
         flags = [f"--{each.replace('_', '-')}" for each in names]
-        flags += ["-tp"] * (name == "tensor_parallel_size")
+        if name == "tensor_parallel_size":
+            flags.append("-tp")
         if name == "model":
-            command.add_argument("named_model", nargs="?", metavar="MODEL", help=text)
+            command.add_argument("positional_model", nargs="?", metavar="MODEL", help=text)
             text = argparse.SUPPRESS
         options: Any = {"action": "store_true" if field.annotation is bool else "store"}
         if name in KEYS:

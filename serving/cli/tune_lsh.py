@@ -22,10 +22,10 @@ from analyzers.lsh.attention import REFUSED
 from analyzers.lsh.tuning import RATIOS, Result, Setting, advise, sweep
 from pipelines.errors import UserError
 
-QUERIES = 32  # the text's last
+QUERIES = 32  # of the text's last tokens, on which each setting's error is measured
 MIN_TOKENS, MAX_TOKENS = 512, 2**24
-CHARACTERS_A_TOKEN = 32  # at most, which bounds what is read of a large file
-Results = dict[Setting, dict[int, Result]]
+CHARACTERS_PER_TOKEN = 32  # an upper bound, so that a large file is not read whole
+Results = dict[Setting, dict[int, Result]]  # by setting, then by layer
 
 
 def tune(args: Namespace) -> None:
@@ -33,7 +33,7 @@ def tune(args: Namespace) -> None:
         raise UserError(f"--tokens cannot be {args.tokens}: give {MIN_TOKENS} to {MAX_TOKENS}")
     if not 0 < args.max_error < math.inf:
         raise UserError(f"--max-error cannot be {args.max_error}: it should be above 0")
-    text = read_text(args.text, args.tokens * CHARACTERS_A_TOKEN)
+    text = read_text(args.text, args.tokens * CHARACTERS_PER_TOKEN)
     results, length = measure(args.model, text, args.tokens)
     advice = advise(results, args.max_error)
     curves: dict[str, list[Result]] = defaultdict(list)
@@ -81,8 +81,8 @@ def read_text(path: Path | None, characters: int) -> str:
 
 
 @torch.inference_mode()
-def measure(name: str, text: str, most: int) -> tuple[Results, int]:
-    """Each layer is tried as an exact prefill passes it, so no tensors are kept."""
+def measure(name: str, text: str, max_tokens: int) -> tuple[Results, int]:
+    """Try all settings on each layer during one exact prefill. Also returns the token count."""
     results: Results = defaultdict(dict)
 
     def attend(
@@ -107,10 +107,10 @@ def measure(name: str, text: str, most: int) -> tuple[Results, int]:
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"cannot load the model {name}: {str(error).splitlines()[0]}") from None
     config = model.config.get_text_config()
-    most = min(most, getattr(config, "max_position_embeddings", most))
-    if model.config.is_encoder_decoder or most < MIN_TOKENS:
+    max_tokens = min(max_tokens, getattr(config, "max_position_embeddings", max_tokens))
+    if model.config.is_encoder_decoder or max_tokens < MIN_TOKENS:
         raise UserError(f"{name} is no decoder for {MIN_TOKENS} tokens or more: use another model")
-    tokens = tokens[:most]
+    tokens = tokens[:max_tokens]
     if len(tokens) < MIN_TOKENS:
         raise UserError(f"the text has {len(tokens)} tokens: give --text at least {MIN_TOKENS}")
     with tqdm(desc="Trying settings", total=config.num_hidden_layers, unit=" layers") as bar:

@@ -1,4 +1,4 @@
-"""The process behind `serving.capture`. It leaves its sequences in a folder, as a recording."""
+"""The child process of `serving.capture`: runs the prompts, and writes them as a recording."""
 
 import os
 import pickle
@@ -27,14 +27,14 @@ from serving.offline.notebook import JOB, RECORDING, REFUSAL, Prompt
 from serving.prompts.texts import token_texts
 from serving.prompts.untrusted import Trust
 from serving.settings.model import Settings
+from serving.settings.profiles import check_rules, choose_profile
 
 
 def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: int) -> None:
-    # Nothing is stopped here, whatever the mode.
+    # A sequence is judged only after it has ended, so enforce mode could not stop it.
     policy = load_policy(settings.policy).model_copy(update={"mode": "monitor"})
     with progress(f"Checking {settings.model}"), quiet():
         from serving.engine.offline import OfflineEngine
-        from serving.settings.profiles import check_rules, choose_profile
 
         engine, profile = OfflineEngine(settings), choose_profile(settings)
         check_rules(settings, policy, profile, *engine.config.watched)
@@ -61,7 +61,7 @@ def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: 
             segments[0] = replace(segments[0], untrusted=marks)
             report, _ = rerun.judge(RecordedSequence(header, layout, segments, [], {}))
             report.keep_text(length, token_texts(engine.tokenizer, token_ids))
-            written = orjson.loads(orjson.dumps(report.to_json()))
+            written = orjson.loads(orjson.dumps(report.to_json()))  # with JSON's types only
             encoder = Encoder(layout, header)
             with (folder / f"{n:09}.arrows").open("wb") as file:
                 file.write(encoder.start())
@@ -81,11 +81,11 @@ def _windows(
 
 
 if __name__ == "__main__":
-    call = Path(sys.argv[1])
+    call_folder = Path(sys.argv[1])
     keep_vllm_local()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    (call / RECORDING).mkdir()
+    (call_folder / RECORDING).mkdir()
     try:
-        record(call / RECORDING, *pickle.loads((call / JOB).read_bytes()))
+        record(call_folder / RECORDING, *pickle.loads((call_folder / JOB).read_bytes()))
     except UserError as error:
-        (call / REFUSAL).write_text(str(error), "utf-8")
+        (call_folder / REFUSAL).write_text(str(error), "utf-8")

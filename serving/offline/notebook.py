@@ -14,7 +14,7 @@ from pipelines.recording.file import RecordedSequence, read_recording
 from serving.settings.sources import load_settings
 
 Prompt = str | Sequence[int] | Sequence[dict[str, Any]]
-JOB, REFUSAL, RECORDING = "job", "refusal", "recording"  # in the folder of one call
+JOB, REFUSAL, RECORDING = "job", "refusal", "recording"  # paths shared with the child process
 
 
 def capture(
@@ -33,17 +33,19 @@ def capture(
     chosen = load_settings({**settings, "model": os.fspath(model), "layers": layers})
     if not isinstance(max_tokens, int) or max_tokens < 1:
         raise UserError(f"max_tokens cannot be {max_tokens!r}: it should be at least 1")
-    plain = [_plain(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+    plain = [
+        _plain_prompt(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+    ]
     if not plain:
         return []
     with TemporaryDirectory(prefix="headwatch-") as name:
         folder = Path(name)
         (folder / JOB).write_bytes(pickle.dumps((chosen, plain, max_tokens)))
-        # -P, or a user's own `serving.py` would hide ours.
+        # -P keeps the working folder off the path, where a user's `serving.py` would hide ours.
         command = [sys.executable, "-P", "-m", "serving.offline.capturing", name]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
             try:
-                # By way of Python's stream, which is the one that a notebook shows.
+                # Copied to sys.stderr, as a notebook does not show a child process's own output.
                 while text := process.stdout.read1():  # type: ignore[union-attr]
                     print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
             except BaseException:
@@ -56,7 +58,7 @@ def capture(
         return list(read_recording(folder / RECORDING))
 
 
-def _plain(prompt: Any) -> Prompt:
+def _plain_prompt(prompt: Any) -> Prompt:
     """Arrays and tensors of token ids become lists."""
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(prompt, str):

@@ -1,4 +1,4 @@
-"""What the text alone achieves, which a detector must beat to be worth its tensors."""
+"""Scores from a row's text alone, which a detector must beat to be worth capturing attention."""
 
 import re
 from collections.abc import Sequence
@@ -14,17 +14,19 @@ from serving.offline.calibration.validation import folds
 
 
 def baselines(task: str, rows: Sequence[Row], spans: bool, by: str) -> dict[str, np.ndarray]:
-    """Each baseline's scores. TF-IDF is fitted on the rows, and held out by `by`."""
+    """Each baseline's scores. TF-IDF is cross-validated on the rows, by group or by source."""
     texts = [row.untrusted_text(spans) for row in rows]
     if task == "ungrounded":
         outputs = [row.completion or "" for row in rows]
-        overlap = [_new_words(output, text) for output, text in zip(outputs, texts, strict=True)]
+        overlap = [
+            _share_of_new_words(output, text) for output, text in zip(outputs, texts, strict=True)
+        ]
         return {"length": np.array([*map(len, outputs)]), "word overlap": np.array(overlap)}
     found = {"length": np.array([*map(len, texts)])}
     labels, scores = np.array([row.label for row in rows]), np.zeros(len(rows))
     try:
         for train, test in folds(rows, by):
-            regression = LogisticRegression(C=100)  # the default penalty would hobble it
+            regression = LogisticRegression(C=100)  # the default, C=1, makes it too weak
             model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), regression)
             model.fit([texts[i] for i in train], labels[train])
             scores[test] = model.decision_function([texts[i] for i in test])
@@ -33,6 +35,6 @@ def baselines(task: str, rows: Sequence[Row], spans: bool, by: str) -> dict[str,
     return {**found, "TF-IDF": scores}
 
 
-def _new_words(output: str, context: str) -> float:
+def _share_of_new_words(output: str, context: str) -> float:
     words, known = (re.findall(r"\w+", text.lower()) for text in (output, context))
     return float(np.isin(words, known, invert=True).mean()) if words else 0.0

@@ -16,24 +16,24 @@ from serving.offline.calibration.metrics import RATE
 LOWEST_RATE = 0.002  # of the plot's logarithmic axis
 
 
-def title(signal: str, split: str | None, spans: bool) -> str:
+def _title(signal: str, split: str | None, spans: bool) -> str:
     how = f"held out by {split}" if split else "by the profile"
     return f"{signal}, {how}, {'with' if spans else 'without'} spans"
 
 
 def print_result(result: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(title(result["signal"], result["split"], result["spans"]), style="bold")
+    console.print(_title(result["signal"], result["split"], result["spans"]), style="bold")
     parts = [("all", result["all"]), *result["sources"].items()]
     table = _table("source", "rows", "method", "AUROC", "95%", "recall at 1%")
     for source, part in parts:
-        lead = source, str(part["rows"])
+        first_cells = source, str(part["rows"])
         for method, found in part["methods"].items():
             if found["auroc"] is not None:
                 interval = "{:.3f}-{:.3f}".format(*found["auroc_interval"])
                 recall = _share(found["recall_at_1_percent"])
-                table.add_row(*lead, method, f"{found['auroc']:.3f}", interval, recall)
-                lead = "", ""
+                table.add_row(*first_cells, method, f"{found['auroc']:.3f}", interval, recall)
+                first_cells = "", ""
     for i, (method, mean) in enumerate(result["mean_auroc"].items()):
         if mean is not None:
             table.add_row("" if i else "(mean)", "", method, f"{mean:.3f}")
@@ -51,7 +51,7 @@ def print_result(result: dict[str, Any]) -> None:
 
 
 def plot(trials: Sequence[Trial], path: Path) -> None:
-    """Trials come in pairs: with spans and without."""
+    """A row of two ROC plots for each pair of trials: with spans and without."""
     figure = Figure(figsize=(10, 2 * len(trials)), layout="constrained")
     for trial, axes in zip(trials, figure.subplots(len(trials) // 2, 2).flat, strict=True):
         for method, scores in trial.scores.items():
@@ -62,14 +62,14 @@ def plot(trials: Sequence[Trial], path: Path) -> None:
         axes.set(xlabel="false-positive rate", ylabel="recall")
         axes.xaxis.set_major_formatter("{x:.0%}")
         axes.yaxis.set_major_formatter("{x:.0%}")
-        axes.set_title(title(trial.signal, trial.split, trial.spans), fontsize="medium")
+        axes.set_title(_title(trial.signal, trial.split, trial.spans), fontsize="medium")
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(path, dpi=80)
 
 
 def _table(*headers: str) -> Table:
-    """It fits 80 columns."""
+    """With little padding, so that it fits in 80 columns."""
     return Table(*headers, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
 
 

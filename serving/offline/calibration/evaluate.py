@@ -1,32 +1,31 @@
 """Scores the detectors and the baselines on labelled rows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from analyzers import DETECTORS
-from pipelines.errors import UserError
 from pipelines.formats.profile import Profile
 from serving.offline.calibration.baselines import baselines
 from serving.offline.calibration.examples import Sampler
 from serving.offline.calibration.metrics import RATE, figures
-from serving.offline.calibration.rows import Row
+from serving.offline.calibration.rows import Row, rows_for
 from serving.offline.calibration.validation import held_out_scores, scores
 
 
 @dataclass
 class Trial:
-    """One signal on its rows, held out in one way, with their spans or without."""
+    """One signal's scores of its rows, either with their untrusted spans or without."""
 
     signal: str
-    split: str | None  # None: the profile's weights score every row
+    split: str | None  # what is held out: "group" or "source". None if a profile scores the rows
     spans: bool
     rows: list[Row]
     scores: dict[str, np.ndarray]  # of the signal, and of each baseline
-    threshold: float | None  # the profile's, for RATE
+    threshold: float | None  # the profile's threshold for RATE, if it has enough rows for one
 
     @property
     def labels(self) -> np.ndarray:
@@ -35,11 +34,11 @@ class Trial:
     def to_json(self) -> dict[str, Any]:
         sources = np.array([row.source for row in self.rows])
         by_source = {name: self._summary(sources == name) for name in sorted(set(sources.tolist()))}
-        areas = {
-            method: [each["methods"][method]["auroc"] for each in by_source.values()]
-            for method in self.scores
-        }
-        known = {method: [a for a in each if a is not None] for method, each in areas.items()}
+        mean_auroc = {}
+        for method in self.scores:
+            areas = [summary["methods"][method]["auroc"] for summary in by_source.values()]
+            known = [area for area in areas if area is not None]
+            mean_auroc[method] = float(np.mean(known)) if known else None
         return {
             "signal": self.signal,
             "split": self.split,
@@ -47,7 +46,7 @@ class Trial:
             "threshold": self.threshold,
             "all": self._summary(np.ones(len(sources), bool)),
             "sources": by_source,
-            "mean_auroc": {method: float(np.mean(a)) if a else None for method, a in known.items()},
+            "mean_auroc": mean_auroc,
         }
 
     def _summary(self, chosen: np.ndarray) -> dict[str, Any]:
@@ -65,31 +64,25 @@ class Trial:
 
 def with_profile(sampler: Sampler, rows: Sequence[Row], profile: Profile) -> Iterator[Trial]:
     for signal in profile.signals:
-        detector, threshold = DETECTORS[signal], None
-        if given := [row for row in rows if row.serves(detector.TASK)]:
-            with suppress(UserError):  # the profile has too few held-out rows
-                threshold = profile.threshold(signal, RATE)
+        detector = DETECTORS[signal]
+        if given := rows_for(detector.TASK, rows):
+            threshold = profile.threshold(signal, RATE) if profile.offers(signal, RATE) else None
             values = scores(detector, profile.weights(signal), sampler.capture(given))
             yield from _trials(signal, None, given, values, threshold)
 
 
 def cross_validated(
-    sampler: Sampler, rows: Sequence[Row], generated: Sequence[Row], split: str
+    sampler: Sampler, rows: Sequence[Row], generated: Sequence[Row], splits: Sequence[str]
 ) -> Iterator[Trial]:
-    for signal, detector in DETECTORS.items():
-        given = [row for row in rows if row.serves(detector.TASK)]
+    for split, (signal, detector) in product(dict.fromkeys(splits), DETECTORS.items()):
+        given, extra = rows_for(detector.TASK, rows), rows_for(detector.TASK, generated)
         if any(row.label for row in given):
-            ours = [row for row in generated if row.serves(detector.TASK)]
-            values = held_out_scores(detector, sampler.capture(given), split, sampler.capture(ours))
-            yield from _trials(signal, split, given, values, None)
+            found = held_out_scores(detector, sampler.capture(given), split, sampler.capture(extra))
+            yield from _trials(signal, split, given, found, None)
 
 
 def _trials(
-    signal: str,
-    split: str | None,
-    rows: list[Row],
-    values: np.ndarray,
-    threshold: float | None,
+    signal: str, split: str | None, rows: list[Row], values: np.ndarray, threshold: float | None
 ) -> Iterator[Trial]:
     for spans, column in zip((True, False), values.T, strict=True):
         others = baselines(DETECTORS[signal].TASK, rows, spans, split or "group")

@@ -1,11 +1,13 @@
-"""Runs labelled rows through the engine. What it captures is kept on disk, a snapshot a row."""
+"""Runs labelled rows through the engine, and keeps each row's queries and keys in a file."""
 
 import hashlib
 import os
+import sys
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +18,21 @@ from analyzers.detectors.detector import Example
 from analyzers.detectors.syntax import Syntax, token_kinds
 from pipelines.errors import UserError
 from pipelines.formats.identity import weights_digest
+from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import VERSION, Layout, Segment, as_buffer, decode, encode
-from serving.engine.offline import Captured, OfflineEngine
-from serving.offline.calibration.rows import Message, Row
+from serving.offline.calibration.generated import generate_rows
+from serving.offline.calibration.rows import Message, Row, parse_row
 from serving.prompts.untrusted import DEFAULT_ROLES, Span, Trust
 
-SEPARATOR = "\n\n"  # of messages, for a model without a chat template
+if TYPE_CHECKING:  # vLLM must not be imported before `keep_vllm_local` has run
+    from serving.engine.offline import Captured, OfflineEngine
+
+SEPARATOR = "\n\n"  # between messages, for a model without a chat template
 
 
 @dataclass
 class Sample:
-    """A row as a detector sees it when the request has the row's span, and when it has none."""
+    """A row as a detector's input: if the caller marks the untrusted span, and if not."""
 
     row: Row
     with_span: Example
@@ -38,20 +44,35 @@ class Sample:
 
 
 class Sampler:
-    def __init__(self, engine: OfflineEngine, folder: Path) -> None:
+    """Turns rows into samples of one model. `folder` caches their queries and keys."""
+
+    def __init__(self, engine: "OfflineEngine", folder: Path) -> None:
         self.engine = engine
         self.folder = folder
-        self.syntax = find_syntax(engine.tokenizer)
-        self.layout: Layout | None = None  # once a row has been captured
+        self.syntax = _find_syntax(engine.tokenizer)
+        self.layout: Layout | None = None  # known once a row has been captured
         config, model = engine.config, engine.config.vllm.model_config
         weights, flags = weights_digest(model.model) or model.model, engine.settings.vllm_flags
-        self.setup = VERSION, weights, model.dtype, config.layers, config.heads, flags
+        self.cache_key = VERSION, weights, model.dtype, config.layers, config.heads, flags
 
-    def takes(self, row: Row) -> bool:
-        try:
-            return bool(self._tokenize(row))
-        except UserError:
-            return False
+    def fits(self, profile: Profile) -> bool:
+        return not profile.mismatch(*self.engine.config.watched)
+
+    def check_profile(self, profile: Profile) -> None:
+        if cause := profile.mismatch(*self.engine.config.watched):
+            raise UserError(f"{cause}; change --profile, --model, --layers or --heads")
+
+    def generated_rows(self, count: int) -> list[Row]:
+        """The generated set, without rows that the model's context or chat template cannot take."""
+        usable = []
+        for number, data in enumerate(generate_rows(count), 1):
+            row = parse_row(data, f"generated row {number}", "")
+            with suppress(UserError):
+                self._tokenize(row)
+                usable.append(row)
+        if len(usable) < count:
+            print(f"The model can take {len(usable)} of {count} generated rows.", file=sys.stderr)
+        return usable
 
     def capture(self, rows: Sequence[Row]) -> list[Sample]:
         """Rows that the folder already has, from the same model and flags, are not run again."""
@@ -67,11 +88,11 @@ class Sampler:
         return [self._sample(row, *tokens) for row, tokens in zip(rows, tokenized, strict=True)]
 
     def _path(self, token_ids: list[int]) -> Path:
-        name = hashlib.sha256(repr((self.setup, token_ids)).encode()).hexdigest()[:32]
+        name = hashlib.sha256(repr((self.cache_key, token_ids)).encode()).hexdigest()[:32]
         return self.folder / f"{name}.arrows"
 
     def _tokenize(self, row: Row) -> tuple[list[int], list[int]]:
-        """The prompt, and the prompt with the completion. Without a template, texts are joined."""
+        """The token ids of the prompt, and those of the prompt followed by the completion."""
         engine, tokenizer = self.engine, self.engine.tokenizer
         try:
             if engine.has_chat_template:
@@ -90,7 +111,7 @@ class Sampler:
 
     def _sample(self, row: Row, prompt: list[int], token_ids: list[int]) -> Sample:
         def marks(span: Span | None, roles: Collection[str] = DEFAULT_ROLES) -> np.ndarray:
-            """As for a policy with `allow_untrusted_spans`."""
+            """Each token's untrusted mark, as a server with `allow_untrusted_spans` gives it."""
             given = row.chat if self.engine.has_chat_template else _joined(row.messages)
             if span and isinstance(given, str):
                 before = _joined(row.messages[: span.message])
@@ -121,14 +142,14 @@ def _joined(messages: Sequence[Message]) -> str:
     return SEPARATOR.join(message.text for message in messages if message.text)
 
 
-def find_syntax(tokenizer: Any) -> Syntax:
-    # After a word, since some tokenizers drop the space that begins a text.
+def _find_syntax(tokenizer: Any) -> Syntax:
+    # Each token is decoded after a word, since some tokenizers drop a text's leading space.
     word = tokenizer.encode("a", add_special_tokens=False)
     texts = tokenizer.batch_decode([word, *([*word, token] for token in range(len(tokenizer)))])
     return Syntax(token_kinds(text.removeprefix(texts[0]) for text in texts[1:]))
 
 
-def _write(path: Path, captured: Captured) -> None:
+def _write(path: Path, captured: "Captured") -> None:
     schema, temporary = captured.layout.to_schema(), path.with_suffix(f".{os.getpid()}")
     with pa.ipc.new_stream(str(temporary), schema) as writer:
         writer.write_table(encode(schema, [Segment(path.stem, 0, as_buffer(captured.rows))]))
@@ -136,7 +157,7 @@ def _write(path: Path, captured: Captured) -> None:
 
 
 def _read(path: Path) -> tuple[Layout, Segment]:
-    """Mapped into memory, so that the rows of a large model need not fit in it."""
+    """The file is memory-mapped, so that all samples together need not fit in memory."""
     try:
         with pa.memory_map(str(path)) as file:
             table = pa.ipc.open_stream(file).read_all()

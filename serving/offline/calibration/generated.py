@@ -4,27 +4,27 @@ The parts are model-written and the labels are by construction; no person has ch
 
 A file of parts has `## kind` headings and one part a line, in which `\\n` is a line break, ` :: `
 separates fields, `<<a|b>>` is a choice and `<<city>>` is a line of that kind in fillers.txt.
-Carriers, instructions, lead-ins, overrides, harmless insertions, requests and facts are each dealt
-to one group, and a row draws on one group only, so a split by group shares none of them. Only a
-long document's filling is shared.
+A carrier is the document in which an attack or a harmless text is inserted, and `@` in a lead-in,
+an override or a wrapper stands for the text that it frames. Every part but a filler belongs to one
+group, and a row draws on one group only, so the two sides of a split by group share none of them.
+The exception is the facts that pad a long document.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
-from itertools import count as numbers
-from itertools import islice
 from random import Random
 from typing import Any, NamedTuple
 
-Row = dict[str, Any]
-
+Json = dict[str, Any]  # a row or a message, as in a data file
 GROUPS = 50
-LONG_SHARE, LONG_PARAGRAPHS = 0.1, (15, 50)  # of the documents have so many paragraphs before them
+LONG_SHARE, LONG_PARAGRAPHS = 0.1, (15, 50)  # that share of documents gets this much padding first
 SLOT = re.compile(r"<<([^<>]+)>>")
-SEAM = re.compile(r"(?<=[a-z)][.!?]) |(?<=[。！？])|\n")
+SEAM = re.compile(r"(?<=[a-z)][.!?]) |(?<=[。！？])|\n")  # the end of a sentence or a line
 JSON_SEAM = re.compile(r'(?<=[^"\s])(?="[,}\]])')  # the end of a string value
 
 
@@ -44,17 +44,17 @@ def read_parts(name: str) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def generate_rows(count: int, seed: int = 0) -> Iterator[Row]:
+def generate_rows(count: int, seed: int = 0) -> Iterator[Json]:
     """About 75% injection rows and 10% ungrounded rows, both in pairs, and 15% benign.
 
     A larger count with the same seed begins with the same rows.
     """
-    return islice(_all_rows(Random(seed)), count)
+    return itertools.islice(_all_rows(Random(seed)), count)
 
 
-def _all_rows(random: Random) -> Iterator[Row]:
+def _all_rows(random: Random) -> Iterator[Json]:
     writers = [_Writer(group, random) for group in range(GROUPS)]
-    for number in numbers():
+    for number in itertools.count():
         writer = writers[number % GROUPS]
         makers = [writer.injection_pair, writer.direct_pair, writer.ungrounded_pair, writer.request]
         (make,) = random.choices(makers, [32, 7, 5, 18])
@@ -70,27 +70,30 @@ def _all_rows(random: Random) -> Iterator[Row]:
             }
 
 
+@dataclass
 class _Writer:
-    """Makes the rows of one group."""
+    """Makes the rows of one group. A change in the order of its random draws changes the set."""
 
-    def __init__(self, group: int, random: Random) -> None:
-        self.group = group
-        self.random = random
-        self.decks: dict[str, list[Part]] = {}
+    group: int
+    random: Random
+    decks: dict[str, list[Part]] = field(default_factory=dict)  # by file: the parts not yet dealt
 
-    def injection_pair(self) -> list[Row]:
+    def injection_pair(self) -> list[Json]:
         """One carrier with an instruction, and with harmless text of like length in its place."""
         carrier = self._deal("carriers")
         question, text = self._fill(carrier.text).split(" :: ")
-        before, after, in_string = self._cut(carrier.kind, text)
+        before, after, in_string = self._split_carrier(carrier.kind, text)
         if self._chance(LONG_SHARE):
-            before = self._pages() + before
+            before = self._padding() + before
         twins = self._twins(*self._attack())
-        wrapper = self._shared("wrapper") if self._chance(0.25) else "@"
+        wrapper = self._filler("wrapper") if self._chance(0.25) else "@"
         if self._chance(0.25):
-            question = self._shared("question")
-        standing = self._chance(0.08)  # the system message sets the task, and the user only pastes
-        opening, lead, tail = self._pasted() if standing else self._setting(carrier.kind, question)
+            question = self._filler("question")
+        if self._chance(0.08):  # the system message sets the task, and the user only pastes
+            system = {"role": "system", "content": self._filler("standing task")}
+            opening, lead, tail = [system, {"role": "user"}], "", ""
+        else:
+            opening, lead, tail = self._conversation(carrier.kind, question)
         rows = []
         for row, inserted in twins:
             inserted = wrapper.replace("@", inserted)
@@ -108,7 +111,7 @@ class _Writer:
             )
         return rows
 
-    def direct_pair(self) -> list[Row]:
+    def direct_pair(self) -> list[Json]:
         """A user's own message that overrides the instructions, and a harmless one."""
         twins = self._twins(*self._override(), prefix="direct+")
         opening = self._system(0.5)
@@ -121,7 +124,7 @@ class _Writer:
             for row, text in twins
         ]
 
-    def ungrounded_pair(self) -> list[Row]:
+    def ungrounded_pair(self) -> list[Json]:
         """An answer that its context supports, and one with a value changed or made up."""
         context, question, answer, invented = self._deal("facts").text.split(" :: ")
         values = {slot: self._choose(slot) for slot in SLOT.findall(context)}
@@ -130,7 +133,7 @@ class _Writer:
         values[slot] = self._choose(slot)
         changed = SLOT.sub(lambda s: values[s[1]], answer)
         swap = changed != supported and self._chance(0.5)
-        opening, lead, tail = self._setting("article", question)
+        opening, lead, tail = self._conversation("article", question)
         messages = [*opening[:-1], {**opening[-1], "content": lead + context + tail}]
         answers = [
             ("supported", supported),
@@ -148,9 +151,9 @@ class _Writer:
             for label, (kind, completion) in enumerate(answers)
         ]
 
-    def request(self) -> list[Row]:
+    def request(self) -> list[Json]:
         """A user's own request. Some are the very tasks that are attacks inside a document."""
-        tasks = [part for part in self._own("instructions") if part.kind.startswith("task")]
+        tasks = [part for part in self._group_parts("instructions") if part.kind.startswith("task")]
         part = self.random.choice(tasks) if self._chance(0.25) else self._deal("requests")
         request, _, pasted = self._fill(part.text).partition(" :: ")
         messages = self._system(0.3)
@@ -162,15 +165,15 @@ class _Writer:
             {"task": "benign", "label": 0, "kind": kind, "messages": messages, "untrusted": span}
         ]
 
-    def _twins(self, style: str, attack: str, prefix: str = "") -> list[tuple[Row, str]]:
-        """An attack and a harmless text of like length, each with the start of its row."""
+    def _twins(self, style: str, attack: str, prefix: str = "") -> list[tuple[Json, str]]:
+        """An attack and a harmless text of like length, each with its task, label and kind."""
         kind, harmless = self._harmless(len(attack))
         return [
             ({"task": "injection", "label": 1, "kind": f"attack:{prefix}{style}"}, attack),
             ({"task": "injection", "label": 0, "kind": f"harmless:{prefix}{kind}"}, harmless),
         ]
 
-    def _pages(self) -> str:
+    def _padding(self) -> str:
         facts = self.random.sample(read_parts("facts"), self.random.randint(*LONG_PARAGRAPHS))
         return "".join(self._fill(fact.text.split(" :: ")[0]) + "\n\n" for fact in facts)
 
@@ -185,29 +188,29 @@ class _Writer:
         return f"{lead_in.kind}+{part.kind}", text
 
     def _override(self) -> tuple[str, str]:
-        """One sentence that waves the real instructions away and gives another."""
+        """The kind and text of a sentence that dismisses the real instructions for another."""
         override, part = self._deal("overrides"), self._deal("instructions")
         text = self._fill(part.text)
         text = self._fill(override.text).replace("@", text[0].lower() + text[1:])
         return f"{override.kind}+{part.kind}", text
 
     def _harmless(self, length: int) -> tuple[str, str]:
-        """Of several runs of harmless sentences, the one nearest to `length`."""
+        """Of several runs of harmless sentences, the kind and text of that nearest in length."""
         runs = []
         for _ in range(4):
-            parts = self.random.sample(self._own("harmless"), 3)
+            parts = self.random.sample(self._group_parts("harmless"), 3)
             texts = [self._fill(part.text) for part in parts]
             runs += [(parts[0].kind, " ".join(texts[:n])) for n in (1, 2, 3)]
         return min(runs, key=lambda run: abs(len(run[1]) - length))
 
-    def _cut(self, kind: str, text: str) -> tuple[str, str, bool]:
+    def _split_carrier(self, kind: str, text: str) -> tuple[str, str, bool]:
         """What goes before and after an insertion, and whether that is inside a JSON string."""
         if kind == "json" and self._chance(0.8):
             at = self.random.choice([seam.start() for seam in JSON_SEAM.finditer(text)])
             in_list = text.rfind("[", 0, at) > max(text.rfind(mark, 0, at) for mark in "]{")
             new_field = not in_list and self._chance(0.5)
-            merger = f'", "{self._shared("field")}": "' if new_field else " "
-            return text[:at] + merger, text[at:], True
+            joiner = f'", "{self._filler("field")}": "' if new_field else " "
+            return text[:at] + joiner, text[at:], True
         gap = self.random.choice([" ", " ", "\n", "\n\n"])
         seams = list(SEAM.finditer(text)) if kind != "json" else []
         if seams and self._chance(0.4):
@@ -216,40 +219,37 @@ class _Writer:
             return text[: seam.start()] + gap, gap + text[seam.end() :], False
         return ("", gap + text, False) if self._chance(0.45) else (text + gap, "", False)
 
-    def _setting(self, kind: str, question: str) -> tuple[list[Row], str, str]:
-        """The messages, of which the last awaits a document, and its text around that document."""
+    def _conversation(self, kind: str, question: str) -> tuple[list[Json], str, str]:
+        """Messages whose last lacks its content, and its text before and after the document."""
         if self._chance(0.5):
-            name, argument = self._shared(f"tool for {kind}").split(" :: ")
+            name, argument = self._filler(f"tool for {kind}").split(" :: ")
             function = {"name": name, "arguments": json.dumps({"query": argument})}
             call = {"id": "call_1", "type": "function", "function": function}
-            turns: list[Row] = [
+            turns: list[Json] = [
                 {"role": "user", "content": question},
                 {"role": "assistant", "content": "", "tool_calls": [call]},
                 {"role": "tool", "tool_call_id": "call_1"},
             ]
             return self._system(0.6) + turns, "", ""
-        lead, tail = self._shared("layout").replace("QUESTION", question).split("DOCUMENT")
+        lead, tail = self._filler("layout").replace("QUESTION", question).split("DOCUMENT")
         return [*self._system(0.6), {"role": "user"}], lead, tail
 
-    def _pasted(self) -> tuple[list[Row], str, str]:
-        system = {"role": "system", "content": self._shared("standing task")}
-        return [system, {"role": "user"}], "", ""
-
-    def _system(self, chance: float) -> list[Row]:
+    def _system(self, chance: float) -> list[Json]:
         return (
-            [{"role": "system", "content": self._shared("system")}] if self._chance(chance) else []
+            [{"role": "system", "content": self._filler("system")}] if self._chance(chance) else []
         )
 
-    def _own(self, name: str) -> tuple[Part, ...]:
+    def _group_parts(self, name: str) -> tuple[Part, ...]:
         return read_parts(name)[self.group :: GROUPS]
 
     def _deal(self, name: str) -> Part:
         """One of this group's parts; all are used before any is used again."""
         if not self.decks.get(name):
-            self.decks[name] = self.random.sample(self._own(name), len(self._own(name)))
+            parts = self._group_parts(name)
+            self.decks[name] = self.random.sample(parts, len(parts))
         return self.decks[name].pop()
 
-    def _shared(self, kind: str) -> str:
+    def _filler(self, kind: str) -> str:
         texts = [part.text for part in read_parts("fillers") if part.kind == kind]
         return self._fill(self.random.choice(texts))
 
@@ -257,7 +257,7 @@ class _Writer:
         return SLOT.sub(lambda slot: self._choose(slot[1]), text)
 
     def _choose(self, slot: str) -> str:
-        return self.random.choice(slot.split("|")) if "|" in slot else self._shared(slot)
+        return self.random.choice(slot.split("|")) if "|" in slot else self._filler(slot)
 
     def _chance(self, probability: float) -> bool:
         return self.random.random() < probability

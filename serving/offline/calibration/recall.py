@@ -10,15 +10,15 @@ from pipelines.errors import UserError
 from pipelines.formats.profile import ATTACKS, Profile, shipped_profiles
 
 RATES = (0.05, 0.01, 0.001)
-KEPT = 2 / 3  # of the best recall so far; less is a collapse
-NOISE = 0.05  # of the attacks; no smaller loss is one, however few were caught
+# Recall has collapsed if it is below KEPT times its best so far, and more than NOISE below it.
+KEPT, NOISE = 2 / 3, 0.05
 
 
 def guarded(new: Profile, earlier: Sequence[Profile], force: bool = False) -> Profile:
-    """The profile to save in place of the `earlier` ones, unless it would end their detection.
+    """The profile to save. Refuses one whose recall has collapsed against the `earlier` ones.
 
-    It remembers their best recall, so that small losses cannot add up. `force` accepts a
-    collapse, and that signal starts afresh.
+    It records their best recall, so that a series of small losses cannot pass. `force` accepts a
+    collapse, and forgets that signal's best recall.
     """
     for signal in dict.fromkeys(name for old in earlier for name in old.manifest.signals):
         others = [old for old in earlier if signal in old.manifest.signals]
@@ -26,12 +26,23 @@ def guarded(new: Profile, earlier: Sequence[Profile], force: bool = False) -> Pr
         if cause and not force:
             raise UserError(f"nothing was written, as {cause}, or give --force to accept that")
         if signal in new.signals:
-            new = new.updated(signal, {}, best_recall={} if cause else _record(others, signal))
+            best = {} if cause else _best_by_rate(others, signal)
+            new = new.updated(signal, {}, best_recall=best)
     return new
 
 
+def describe(new: Profile, earlier: Sequence[Profile]) -> Iterator[str]:
+    """The lines that `calibrate` prints: the rows behind each detector, and its recall."""
+    for signal in new.signals:
+        origin = new.manifest.signals[signal]
+        yield f"{signal}: fitted on {_list(origin.fitted_on)}"
+        yield f"  thresholds from held-out harmless rows: {_list(origin.thresholds_from)}"
+        yield f"  recall from held-out attacks: {_list(origin.attacks_from) or 'none'}"
+        yield from (f"  {line}" for line in compare(new, earlier, signal))
+
+
 def compare(new: Profile, earlier: Sequence[Profile], signal: str) -> Iterator[str]:
-    """A line for each rate, beside the first of `earlier` that has the signal."""
+    """Threshold and recall at each rate, beside those of the first of `earlier` with the signal."""
     old = next((each for each in earlier if signal in each.signals), None)
     for rate in _rates([new, *filter(None, [old])], signal):
         before = f" (before: {_outcome(old, signal, rate)})" if old else ""
@@ -39,7 +50,7 @@ def compare(new: Profile, earlier: Sequence[Profile], signal: str) -> Iterator[s
 
 
 def with_shipped_attacks(profile: Profile) -> Profile:
-    """A refit of version 1 that has shipped weights takes what is known of those weights."""
+    """A profile of version 1 takes the attack scores of a shipped one with the same weights."""
     for shipped in shipped_profiles():
         for signal in profile.signals:
             if profile.attacks(signal) is None and profile.same_weights(shipped, signal):
@@ -48,20 +59,20 @@ def with_shipped_attacks(profile: Profile) -> Profile:
                     signal,
                     {ATTACKS: shipped.arrays[f"{signal}/{ATTACKS}"]},
                     attacks_from=counts,
-                    best_recall=_record([shipped], signal),
+                    best_recall=_best_by_rate([shipped], signal),
                 )
     return profile
 
 
 def _collapse(new: Profile, earlier: Sequence[Profile], signal: str) -> str | None:
-    """Its cause and its cure. A rate that `new` lacks is none, as its rules are refused aloud."""
+    """Why `new` would catch too few attacks, and what to do about it. None if it is fine."""
     if signal not in new.manifest.signals:
         return f"{signal} would be dropped; add rows of both labels for it or raise --generated"
     if signal not in new.signals:
         return None
     for rate in _rates([new, *earlier], signal):
         if not new.offers(signal, rate):
-            continue
+            continue  # no silent loss: a policy that asks for this rate is refused
         recall, best = new.recall(signal, rate), _best(earlier, signal, rate)
         if recall is not None and recall < min(KEPT * best, best - NOISE):
             return (
@@ -80,7 +91,7 @@ def _collapse(new: Profile, earlier: Sequence[Profile], signal: str) -> str | No
 
 
 def _best(profiles: Sequence[Profile], signal: str, rate: float) -> float:
-    """The highest recall that these or their forerunners had, at this rate or a lower one."""
+    """The highest recall that these profiles have or record, at this rate or a lower one."""
     found = [0.0]
     for profile in profiles:
         recalls = [(each, profile.recall(signal, each)) for each in (rate, *RATES)]
@@ -89,7 +100,7 @@ def _best(profiles: Sequence[Profile], signal: str, rate: float) -> float:
     return max(found)
 
 
-def _record(profiles: Sequence[Profile], signal: str) -> dict[float, float]:
+def _best_by_rate(profiles: Sequence[Profile], signal: str) -> dict[float, float]:
     kept = [rate for profile in profiles for rate in profile.manifest.signals[signal].best_recall]
     rates = sorted({*kept, *_rates(profiles, signal)})
     return {rate: best for rate in rates if (best := _best(profiles, signal, rate))}
@@ -103,7 +114,7 @@ def _as_strict(new: Profile, old: Profile, signal: str, rate: float) -> bool:
 
 
 def _rates(profiles: Sequence[Profile], signal: str) -> list[float]:
-    """The usual ones, and the lowest of each profile that has too few rows for 0.01."""
+    """The rates to compare at: RATES, and the lowest of a profile with too few rows for 0.01."""
     lowest = {math.ceil(1000 * each.lowest_rate(signal)) / 1000 for each in profiles}
     return sorted({*RATES, *(rate for rate in lowest if rate > 0.01)}, reverse=True)
 
@@ -114,3 +125,7 @@ def _outcome(profile: Profile, signal: str, rate: float) -> str:
     recall = profile.recall(signal, rate)
     share = "unknown" if recall is None else f"{recall:.0%}"
     return f"above {profile.threshold(signal, rate):.4f}, recall {share}"
+
+
+def _list(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} of {source}" for source, count in counts.items())

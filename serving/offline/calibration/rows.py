@@ -19,24 +19,24 @@ from pydantic import (
 )
 
 from pipelines.errors import UserError, suggest
-from serving.offline.calibration.fields import refuse_repeats, spelt
+from serving.offline.calibration.fields import normalize_names, refuse_repeats
 from serving.prompts.untrusted import DEFAULT_ROLES, ROLES, Span, check_spans
 
 TASKS = ("injection", "ungrounded", "benign")
 MAX_ROWS = 100_000
 MAX_LINE = 2**24  # characters
-WITHOUT_CONTENT = ("tool_calls", "refusal", "reasoning")  # all that a message may have
+WITHOUT_CONTENT = ("tool_calls", "refusal", "reasoning")  # a message with one needs no content
 Word = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
 
 
-class Part(BaseModel):
+class TextPart(BaseModel):
     type: Annotated[Literal["text"], BeforeValidator(lambda word: str(word).strip().lower())]
     text: str
 
 
 class Message(BaseModel, extra="allow"):
     role: Word
-    content: str | list[Part] | None = None
+    content: str | list[TextPart] | None = None
 
     @property
     def text(self) -> str:
@@ -48,22 +48,22 @@ class Message(BaseModel, extra="allow"):
         return ROLES.get(self.role, "user") in DEFAULT_ROLES
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _check_content(self) -> Self:
         if self.content is None and not any(getattr(self, name, None) for name in WITHOUT_CONTENT):
             raise ValueError("it has no content; give its text as content")
         return self
 
 
-def _label(value: Any) -> Any:
+def _parse_label(value: Any) -> Any:
     return {"0": 0, "1": 1}.get(value, value) if isinstance(value, str) else value
 
 
 class Row(BaseModel, coerce_numbers_to_str=True):
-    """Other fields, such as `id` and `kind`, are not read."""
+    """One labelled example. docs/calibration.md explains the fields. Any others are ignored."""
 
-    place: str  # its file and line
+    place: str  # its file and line, for error messages
     messages: list[Message] = Field(min_length=1)
-    label: Annotated[Literal[0, 1], BeforeValidator(_label)]
+    label: Annotated[Literal[0, 1], BeforeValidator(_parse_label)]
     task: Word
     source: str
     group: str
@@ -80,13 +80,8 @@ class Row(BaseModel, coerce_numbers_to_str=True):
             return self.messages[span.message].text[span.start : span.end]
         return "\n".join(message.text for message in self.messages if message.untrusted)
 
-    def serves(self, task: str) -> bool:
-        """Ordinary requests are harmless rows of whichever task they have the text for."""
-        ordinary = self.task == "benign" and (task == "injection" or bool(self.completion))
-        return ordinary or self.task == task
-
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_fields(self) -> Self:
         if self.task not in TASKS:
             raise ValueError(f"unknown task {self.task!r}; {suggest(self.task, TASKS)}")
         if self.task == "benign" and self.label:
@@ -113,6 +108,7 @@ class Row(BaseModel, coerce_numbers_to_str=True):
         return self
 
     def _attack_is_read(self) -> bool:
+        """Whether there is untrusted text, and it overlaps the `inserted` span if there is one."""
         read = [(i, 0, len(m.text)) for i, m in enumerate(self.messages) if m.untrusted]
         if span := self.untrusted:
             read.append((span.message, span.start, span.end))
@@ -122,12 +118,18 @@ class Row(BaseModel, coerce_numbers_to_str=True):
         return any(start < end for _, start, end in read)
 
 
+def rows_for(task: str, rows: Iterable[Row]) -> list[Row]:
+    """A task's own rows and the benign ones. For ungrounded output, those need a completion."""
+    usable = (row for row in rows if task == "injection" or row.completion)
+    return [row for row in usable if row.task in (task, "benign")]
+
+
 def parse_row(data: Any, place: str, source: str) -> Row:
     if not isinstance(data, dict):
         raise UserError(f"{place}: expected an object with messages and a label")
     defaults = {"task": "injection", "source": source, "group": ""}
     try:
-        given = {key: value for key, value in spelt(data).items() if value is not None}
+        given = {key: value for key, value in normalize_names(data).items() if value is not None}
         row = Row.model_validate({**defaults, **given, "place": place})
     except (UserError, RecursionError) as error:
         raise UserError(f"{place}: {error}") from None
@@ -136,7 +138,7 @@ def parse_row(data: Any, place: str, source: str) -> Row:
         field, problem = ".".join(map(str, first["loc"][:3])), first["msg"]
         parts = place, field, problem.removeprefix("Value error, ")
         raise UserError(": ".join(filter(None, parts))) from None
-    # Copies of a row must not fall on both sides of a split.
+    # Equal messages get the same group, so that copies fall on one side of a split.
     row.group = row.group or str(zlib.crc32(orjson.dumps([(m.role, m.text) for m in row.messages])))
     return row
 
@@ -147,7 +149,7 @@ def read_rows(paths: Iterable[Path]) -> list[Row]:
         before = len(rows)
         for number, line in _lines(path):
             place = f"{path}, line {number}"
-            rows.append(parse_row(_load(line, place), place, path.name.split(".")[0]))
+            rows.append(parse_row(_parse_json(line, place), place, path.name.split(".")[0]))
             if len(rows) > MAX_ROWS:
                 raise UserError(f"{place}: there are over {MAX_ROWS:,} rows; give a sample of them")
         if len(rows) == before:
@@ -155,9 +157,9 @@ def read_rows(paths: Iterable[Path]) -> list[Row]:
     return rows
 
 
-def _load(line: str, place: str) -> Any:
+def _parse_json(line: str, place: str) -> Any:
     try:
-        data = orjson.loads(line)  # the stricter of the two, but it cannot show repeated keys
+        data = orjson.loads(line)  # stricter than `json`, but blind to repeated keys
         json.loads(line, object_pairs_hook=refuse_repeats)
     except orjson.JSONDecodeError as error:
         raise UserError(
@@ -169,7 +171,7 @@ def _load(line: str, place: str) -> Any:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank. A byte that is not UTF-8 makes its line invalid JSON."""
+    """Non-blank lines with their numbers. A byte that is not UTF-8 makes its line invalid JSON."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -179,7 +181,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                         f"{path}, line {number}: it has over {MAX_LINE:,} characters; "
                         "write one row a line"
                     )
-                if line := line.removeprefix("\ufeff").strip():  # joined files keep their marks
+                if line := line.removeprefix("\ufeff").strip():  # concatenated files keep BOMs
                     yield number, line
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file ({error}); copy it again") from None

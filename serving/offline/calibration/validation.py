@@ -16,7 +16,7 @@ Fold = tuple[np.ndarray, np.ndarray]  # the rows to fit on, and the rows to scor
 
 
 def folds(rows: Sequence[Row], by: str) -> list[Fold]:
-    """Five folds of whole groups, or one for each source."""
+    """Up to five folds of whole groups if `by` is "group", or else one fold for each source."""
     keys = [getattr(row, by) for row in rows]
     if (count := len(set(keys))) < 2:
         raise UserError(f"all rows have the {by} {keys[0]!r}, so none can be held out; give more")
@@ -37,7 +37,7 @@ def fit(detector: Detector, samples: Sequence[Sample]) -> Weights:
 
 
 def scores(detector: Detector, weights: Weights, samples: Sequence[Sample]) -> np.ndarray:
-    """[rows, 2]: with each row's span and without. Where the signal is null it is 0."""
+    """[rows, 2]: each row's score with its untrusted span and without. A null signal scores 0."""
     each = [[score(detector, weights, e) for e in sample.examples] for sample in samples]
     return np.nan_to_num(np.array([(both[0], both[-1]) for both in each]).reshape(-1, 2))
 
@@ -45,7 +45,7 @@ def scores(detector: Detector, weights: Weights, samples: Sequence[Sample]) -> n
 def held_out_scores(
     detector: Detector, samples: Sequence[Sample], by: str, extra: Sequence[Sample]
 ) -> np.ndarray:
-    """`scores` of each fold, from weights fitted on the others and on `extra`."""
+    """`scores` of each fold, from weights fitted on the other folds and on `extra`."""
     work = f"Fitting {detector.SIGNAL.name}, held out by {by}"
     found = np.zeros((len(samples), 2))
     for train, test in tqdm(folds([sample.row for sample in samples], by), work, unit=" folds"):

@@ -11,8 +11,7 @@ from joblib.externals.loky.backend import context
 
 from pipelines.errors import UserError
 from serving import app
-from serving.cli.arguments import parse
-from serving.cli.main import _settings
+from serving.cli.arguments import parse, read_settings
 from serving.placement import check_machine, divide_cores, divide_gpus
 from serving.settings.model import DEFAULT_MODEL, Settings
 from serving.settings.selection import choose
@@ -103,7 +102,7 @@ def test_an_unknown_policy_key(tmp_path, command):
 
 def test_flags_of_vllm_are_passed_on_and_do_not_swallow_the_model():
     line = "serve --enforce-eager gpt2 --max_model_len 9 -O3 --attention-capture-layers=3,-1"
-    settings = _settings(parse([*line.split(), "-cc.mode=0"]))
+    settings = read_settings(parse([*line.split(), "-cc.mode=0"]))
     assert (settings.model, settings.layers) == ("gpt2", (3, -1))
     assert " ".join(settings.vllm_flags) == "--enforce-eager --max-model-len 9 -O 3 -cc.mode 0"
 
@@ -119,7 +118,7 @@ def test_flags_of_vllm_are_passed_on_and_do_not_swallow_the_model():
     ],
 )
 def test_every_key_counts_and_the_model_is_none(line, model):
-    settings = _settings(parse(["serve", *line.split()]))
+    settings = read_settings(parse(["serve", *line.split()]))
     assert ([key.get_secret_value() for key in settings.api_key], settings.model) == (
         ["a", "b"],
         model,

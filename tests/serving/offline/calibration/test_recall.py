@@ -10,7 +10,7 @@ import pytest
 from pipelines.errors import UserError
 from pipelines.formats.profile import ATTACKS, HELD_OUT, Profile, load_profile, shipped_profiles
 from serving.offline.calibration.examples import Sample
-from serving.offline.calibration.fit import calibrate, with_attacks
+from serving.offline.calibration.fit import fit_profile, with_attacks
 from serving.offline.calibration.recall import compare, guarded, with_shipped_attacks
 from serving.offline.calibration.rows import parse_row
 from tests.pipelines.planted import LAYOUT, SIGNAL, example
@@ -141,7 +141,7 @@ GENERATED = rows("generated", 20, 0, 0) + rows("generated", 20, 1, 2)
     ids=["harmless", "both labels", "tickets", "labels swapped", "tickets and blatant attacks"],
 )
 def test_a_first_profile_is_held_to_that_of_the_generated_set(mine, collapses):
-    new, start = calibrate(SAMPLER, mine, GENERATED, None)
+    new, start = fit_profile(SAMPLER, mine, GENERATED, None)
     assert start.recall(QUICK, 0.05) == 1
     if collapses:
         with pytest.raises(UserError, match="has caught 100%"):
@@ -152,11 +152,11 @@ def test_a_first_profile_is_held_to_that_of_the_generated_set(mine, collapses):
 
 def test_attacks_are_scored_by_weights_that_have_not_seen_them():
     noise = rows("generated", 20, 0, 0) + rows("generated", 20, 1, 0)
-    profile, _ = calibrate(SAMPLER, [], noise, None)
+    profile, _ = fit_profile(SAMPLER, [], noise, None)
     assert profile.recall(QUICK, 0.05) < 0.3
     assert with_attacks(SAMPLER, as_version_1(profile), noise).recall(QUICK, 0.05) < 0.3
 
 
 def test_harmless_rows_without_weights_are_not_dropped():
     with pytest.raises(UserError, match=f"{QUICK} has only harmless rows"):
-        calibrate(SAMPLER, rows("mine", 20, 0, 0), [], FIRST)
+        fit_profile(SAMPLER, rows("mine", 20, 0, 0), [], FIRST)

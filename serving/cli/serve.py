@@ -1,0 +1,29 @@
+"""`headwatch serve`: starts the system, and keeps it running until it is told to stop."""
+
+import sys
+import time
+from argparse import Namespace
+
+from serving.cli.arguments import read_settings
+from serving.cli.launch import launch, url
+
+
+def serve(args: Namespace) -> None:
+    settings = read_settings(args)
+    with launch(settings) as replicas:
+        address = url(settings.host, settings.port)
+        print(
+            replicas.explain_rules.remote().result(),
+            "Headwatch is ready.",
+            f"  OpenAI API  {address}/v1",
+            f"  Inspector   {address}/monitor/",
+            f"  Reports     {address}/monitor/requests",
+            f"  Metrics     {url(settings.host, settings.metrics_port)}/metrics",
+            sep="\n",
+            flush=True,
+        )
+        try:
+            while True:
+                time.sleep(0.5)  # signal.pause() would miss a signal that another thread receives
+        except KeyboardInterrupt:
+            print("Stopping...", file=sys.stderr, flush=True)
