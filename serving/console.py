@@ -13,14 +13,16 @@ from tempfile import NamedTemporaryFile
 
 from pipelines.errors import UserError
 
-REMINDER_SECONDS = (10, 20, 30, 60)  # from one to the next. The last is kept
+REMINDER_SECONDS = (10, 20, 30, 60)  # between two reminders. The last pause repeats
 TROUBLE = re.compile(r"\bERROR\b|Traceback \(|Process EngineCore")
 CAUSE = re.compile(r"\w(?:Error|Exception): (?!Traceback|.*root cause above)(.+)")
-BAR = re.compile(r"(?:^|\r)([^\r\n]*?(\d+)%)(?:\|[^|]*| Completed )\| \S+/\S+ \[[^]]*] *")  # tqdm's
+# A progress bar of tqdm's. The groups are its text up to the percent sign, and the percentage.
+BAR = re.compile(r"(?:^|\r)([^\r\n]*?(\d+)%)(?:\|[^|]*| Completed )\| \S+/\S+ \[[^]]*] *")
 
 
 @contextmanager
 def progress(work: str, detail: Callable[[], str] = str) -> Iterator[None]:
+    """Names the `work`, and prints reminders with the time and `detail()` while the block runs."""
     done, started = threading.Event(), time.monotonic()
 
     def remind() -> None:
@@ -52,15 +54,15 @@ def quiet() -> Iterator[None]:
 class StartLog(io.TextIOBase):
     """Stands in for stderr, where Ray prints its workers' logs, and holds back their tracebacks.
 
-    It takes out their progress bars, as Ray makes a new line of every redrawing.
+    It also removes their progress bars, since Ray would print each redrawing as a new line.
     """
 
     def __init__(self) -> None:
         self.stream = sys.stderr
         self.held: list[str] = []  # everything since the first sign of trouble
         self.starting = True
-        self.bar = ""  # how far the latest has come, unless it is full
-        self.after_bar = False  # whose line ends go with it
+        self.bar = ""  # the latest bar, as "Loading: 25%". Empty once it is full
+        self.after_bar = False  # blank lines that follow a bar are dropped with it
 
     def write(self, text: str) -> int:
         for label, percent in BAR.findall(text):
@@ -82,7 +84,7 @@ class StartLog(io.TextIOBase):
         self.stream.writelines(self.held)
 
     def failure(self, message: str) -> UserError:
-        """`message` is Serve's, with a replica's traceback. The last error is the cause."""
+        """Saves the held log and Serve's `message` to a file, and names their last exception."""
         text = "".join([*self.held, message])
         with NamedTemporaryFile("wb", prefix="headwatch-", suffix=".log", delete=False) as file:
             file.write(text.encode(errors="replace"))

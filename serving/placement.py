@@ -9,19 +9,20 @@ from pipelines.errors import UserError
 from serving.settings.model import Settings
 
 POOL_SHARE = 0.1  # of one GPU, for all analyzers together
-NODE_GROUPS = {
+NODE_GROUPS = {  # with --node-groups, the Ray resources that pin each deployment to its nodes
     "Replica": {"headwatch_replica": 1},
     "Analyzer": {"headwatch_analyzer": 1},
     "Policy": {"node:__internal_head__": 0.001},
     "Feedback": {"node:__internal_head__": 0.001},
 }
+# The autoscaler's targets for ongoing requests. A replica has one call at a time with an analyzer,
+# so the second is about the share of its time that an analyzer works.
 REQUESTS_A_REPLICA = 64
-# A replica has one call at a time with an analyzer, so this is about the share of time it works.
 CALLS_AN_ANALYZER = 0.6
 
 
 def divide_gpus(settings: Settings, gpus: int) -> tuple[float, float]:
-    """The GPUs of each rank of a replica and of an analyzer, where there are `gpus` for now."""
+    """The share of a GPU for each rank of a replica, and for each analyzer. Ray has `gpus`."""
     each, count = settings.analyzer_gpus, settings.max_analyzers or settings.analyzers
     default = math.floor(POOL_SHARE * 10_000 / count) / 10_000  # Ray's precision
     ranks, given = settings.tensor_parallel_size, settings.replica_gpus
@@ -38,7 +39,7 @@ def divide_gpus(settings: Settings, gpus: int) -> tuple[float, float]:
         )
     each = default if each is None else each
     if not each or math.ceil(count / int(1 / each)) <= gpus - settings.replicas * ranks:
-        return 1, each
+        return 1, each  # the analyzers use no GPU, or fit on those that no replica needs
     if each * count > 0.5:
         raise UserError(
             f"{count} analyzers of {each:g} GPUs leave the model less than half of "
@@ -48,12 +49,12 @@ def divide_gpus(settings: Settings, gpus: int) -> tuple[float, float]:
 
 
 def divide_cores(settings: Settings) -> int:
-    """An actor's threads without a GPU. The engines get half of the cores that may be used here."""
+    """Threads for each actor that runs on the CPU. The engines share half of the usable cores."""
     return max(1, cpu_count() // 2 // settings.replicas // settings.tensor_parallel_size)
 
 
 def check_machine(settings: Settings, gpus: int) -> None:
-    """The embedded Ray has one node, and would wait for ever for what is not on it."""
+    """The embedded Ray has one node, and would wait for ever for resources that it lacks."""
     if settings.node_groups or settings.replica_gpus is not None:
         flag = "--node-groups" if settings.node_groups else "--replica-gpus"
         raise UserError(f"{flag} is for a cluster: remove it, or add --ray-address")

@@ -25,10 +25,10 @@ class Refusal(Exception):
 
 
 def in_callers_shape(scope: Scope, send: Send) -> Send:
-    """On Anthropic's routes, a `send` that rewrites errors in OpenAI's shape. vLLM has some too."""
+    """On Anthropic's routes, a `send` that turns OpenAI-style errors, vLLM's too, into theirs."""
     if not scope["path"].endswith(ANTHROPIC_ROUTES):
         return send
-    start: Message = {}
+    start: Message = {}  # an error's status and headers, held until its body's length is known
 
     async def rewrite(message: Message) -> None:
         if message.get("status", 0) >= 400:

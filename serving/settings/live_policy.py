@@ -1,6 +1,7 @@
 """The policy in force at a replica, which follows edits of its file."""
 
 import asyncio
+from dataclasses import dataclass
 from pathlib import Path
 
 from pipelines.actors.cluster import load_value, store_value
@@ -30,33 +31,29 @@ class LastEdit:
         store_value(self.key, policy.model_dump_json())
 
 
+@dataclass
 class LivePolicy:
-    """Polls, since Kubernetes updates a mounted file by moving links, which watchers miss."""
+    """It polls: Kubernetes updates a mounted file by moving links, which file watchers miss."""
 
-    def __init__(
-        self,
-        first: Policy,
-        path: Path | None,
-        layers: tuple[int, ...],
-        heads: tuple[int, ...],
-        profile: Profile | None,
-        last_edit: LastEdit,
-    ) -> None:
-        """`first` is from the service's start."""
-        self.watched = layers, heads
-        self.profile = profile
-        self.last_edit = last_edit
-        self.current = last_edit.get() or first
-        self.current.prepare(layers, heads, profile)
-        if path:
-            self._apply(reading := self._read(path))
-            self.task = asyncio.create_task(self._follow(path, reading))
+    current: Policy  # given as the policy that the application started with
+    path: Path | None
+    layers: tuple[int, ...]
+    heads: tuple[int, ...]
+    profile: Profile | None
+    last_edit: LastEdit
+
+    def __post_init__(self) -> None:
+        self.current = self.last_edit.get() or self.current
+        self.current.prepare(self.layers, self.heads, self.profile)
+        if self.path:
+            self._apply(reading := self._read(self.path))
+            self.task = asyncio.create_task(self._follow(self.path, reading))
 
     def _read(self, path: Path) -> Policy | str:
         """The file's policy, or what is wrong with it."""
         try:
             policy = load_policy(path)
-            policy.prepare(*self.watched, self.profile)
+            policy.prepare(self.layers, self.heads, self.profile)
         except UserError as error:
             return str(error)
         if self.current.rules and "rules" not in policy.model_fields_set:
@@ -77,7 +74,7 @@ class LivePolicy:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             reading = await asyncio.to_thread(self._read, path)
-            # Twice alike: a file that is half written can be a valid policy with fewer rules.
+            # Two polls must agree, as a half-written file can be a valid policy with fewer rules.
             if reading == previous and reading != applied:
                 await asyncio.to_thread(self._apply, applied := reading)
             previous = reading

@@ -13,12 +13,12 @@ from pipelines.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOP_K = 1024
-KEYS = ("api_key", "operator_key")  # each may be several
-SECRETS = (*KEYS, "scrape_token")
+KEYS = ("api_key", "operator_key")  # the settings that take several keys
+SECRETS = (*KEYS, "scrape_token")  # an error message never shows their values
 
 
 def _selection(*words: str) -> BeforeValidator:
-    """One of `words`, or numbers as `3,7`, `3 7`, `[3, 7]` or a list."""
+    """Accepts one of `words`, or numbers as `3,7`, `3 7`, `[3, 7]` or a list."""
 
     def parse(value: Any) -> Any:
         text = str(value).strip().lower()
@@ -33,15 +33,15 @@ def _selection(*words: str) -> BeforeValidator:
 
 
 def _key(value: Any) -> Any:
-    if not isinstance(value, SecretStr) and not re.fullmatch(
-        r"[!-~]+", value := str(value).strip()
-    ):
+    if isinstance(value, SecretStr):
+        return value
+    if not re.fullmatch(r"[!-~]+", text := str(value).strip()):
         raise ValueError("use one word of ASCII letters, digits and signs")
-    return value
+    return text
 
 
-def _several(value: Any) -> Any:
-    """A list, or words in one text."""
+def _as_list(value: Any) -> Any:
+    """Accepts a list, or one text with spaces between its items."""
     return value if isinstance(value, list | tuple) else str(value).split() or [value]
 
 
@@ -66,10 +66,11 @@ Method = Annotated[
     Literal["gram", "randomized", "lanczos"], BeforeValidator(lambda v: str(v).strip().lower())
 ]
 Key = Annotated[SecretStr, BeforeValidator(_key)]
-Keys = Annotated[tuple[Key, ...], BeforeValidator(_several)]
+Keys = Annotated[tuple[Key, ...], BeforeValidator(_as_list)]
 SidecarUrl = Annotated[str | None, BeforeValidator(_sidecar_url)]
 LocalFolder = Annotated[Path, BeforeValidator(_local_folder)]
 Port = Annotated[int, Field(ge=1, le=65535)]
+Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class Settings(BaseModel, frozen=True, validate_default=True):
@@ -113,27 +114,19 @@ class Settings(BaseModel, frozen=True, validate_default=True):
     drain_seconds: float = Field(
         20, ge=0, allow_inf_nan=False, description="how long a stopping replica lets requests run"
     )
-    queue_bytes: ByteSize = Field(
-        ByteSize(2 << 30),
-        gt=0,
-        description="rows that may wait in a replica before sequences are shed",
+    queue_bytes: Size = Field(
+        ByteSize(2 << 30), description="rows that may wait in a replica before sequences are shed"
     )
-    shadow_bytes: ByteSize | None = Field(
-        None,
-        gt=0,
-        description="host memory for a replica's shadow cache; by default all share a third",
+    shadow_bytes: Size | None = Field(
+        None, description="host memory for a replica's shadow cache; by default all share a third"
     )
-    analyzer_bytes: ByteSize | None = Field(
-        None,
-        gt=0,
-        description="histories that an analyzer may hold; by default what its device fits",
+    analyzer_bytes: Size | None = Field(
+        None, description="histories that an analyzer may hold; by default what its device fits"
     )
-    report_bytes: ByteSize = Field(
-        ByteSize(256 << 20), gt=0, description="size of the report store"
-    )
+    report_bytes: Size = Field(ByteSize(256 << 20), description="size of the report store")
     keep_text: bool = Field(False, description="reports hold the text of their tokens")
     record: LocalFolder | None = Field(None, description="a folder to write rows and reports to")
-    record_bytes: ByteSize = Field(ByteSize(10 << 30), gt=0, description="the cap on that folder")
+    record_bytes: Size = Field(ByteSize(10 << 30), description="the cap on that folder")
     record_sample: float = Field(1, gt=0, le=1, description="the share of requests to record")
     record_flagged: bool = Field(False, description="keep only what is flagged or blocked")
     return_attention_tokens: bool = Field(
@@ -166,12 +159,13 @@ class Settings(BaseModel, frozen=True, validate_default=True):
 
     @property
     def feedback_url(self) -> str | None:
+        """Where a TCP sidecar's feedback is read: the port after that for fingerprints."""
         start, _, port = (self.attention_sidecar_url or "").rpartition(":")
         return f"{start}:{int(port) + 1}" if start.startswith("tcp://") else None
 
     @property
     def scrape_tokens(self) -> tuple[SecretStr, ...] | None:
-        """What opens the scores on the metrics port. None if they are open to all."""
+        """The tokens that open the detectors' histograms on the metrics port. None if all may."""
         tokens = (*self.operator_key, *filter(None, [self.scrape_token]))
         return tokens if tokens or self.api_key else None
 
@@ -190,9 +184,8 @@ class Settings(BaseModel, frozen=True, validate_default=True):
             address = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)[0][-1][0]
         except (OSError, UnicodeError):
             raise UserError(f"--host {self.host} is not an address or a known name") from None
-        if not (
-            ip_address(address).is_loopback or self.api_key or self.operator_key or self.no_auth
-        ):
+        allowed = self.api_key or self.operator_key or self.no_auth
+        if not allowed and not ip_address(address).is_loopback:
             raise UserError(
                 f"--host {self.host} opens the model and its reports to other machines, with no "
                 "key: add --api-key, or --no-auth if that is what you want"

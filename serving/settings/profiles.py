@@ -12,7 +12,7 @@ MAX_SHOWN_RULES = 8
 
 
 def choose_profile(settings: Settings) -> Profile | None:
-    """The one of `--profile`, or else the model's shipped one."""
+    """The profile that `--profile` names, or else the model's shipped one, if it has one."""
     return load_profile(settings.profile) if settings.profile else shipped_profile(settings.model)
 
 
@@ -39,30 +39,29 @@ def check_rules(
 
 
 def explain_rules(settings: Settings, policy: Policy, profile: Profile | None) -> str:
-    """What a server says as it starts."""
+    """The text that `serve` prints at start: the rules, and a note if none is for injections."""
     source = settings.policy or "the default policy"
     effect = "enforce mode" if policy.enforces else "monitor mode, which stops nothing"
     lines = [f"Rules of {source}, in {effect}:{'' if policy.rules else ' none.'}"]
     lines += [f"  {rule}" for rule in policy.rules[:MAX_SHOWN_RULES]]
     if hidden := len(policy.rules[MAX_SHOWN_RULES:]):
         lines.append(f"  and {hidden} more, which `headwatch check` prints")
-    signal = injection.SIGNAL.name
-    if any(rule.signal == signal for rule in policy.rules):
-        return "\n".join(lines)
-    if profile and signal in profile.signals:
-        cause = "the profile has too few harmless rows for a false-positive rate of 0.01"
-        cause = f"no rule reads {signal}" if settings.policy else cause
-        return "\n".join([*lines, f"Injections are not looked for: {cause}."])
+    if not any(rule.signal == injection.SIGNAL.name for rule in policy.rules):
+        lines.append(f"Injections are not looked for: {_why_no_injection_rule(settings, profile)}")
+    return "\n".join(lines)
+
+
+def _why_no_injection_rule(settings: Settings, profile: Profile | None) -> str:
+    if profile and injection.SIGNAL.name in profile.signals:
+        if settings.policy:
+            return f"no rule reads {injection.SIGNAL.name}."
+        return "the profile has too few harmless rows for a false-positive rate of 0.01."
     command = ["headwatch", "calibrate", "--model", settings.model, "--out", "profile"]
     for name in sorted(settings.model_fields_set & {"layers", "heads"}):
         chosen = getattr(settings, name)
-        command.append(
-            f"--{name}={chosen if isinstance(chosen, str) else ','.join(map(str, chosen))}"
-        )
-    return "\n".join(
-        [
-            *lines,
-            "Injections are not looked for: no profile fits this model and its watched heads.",
-            f"Make one, and then serve with --profile profile:\n  {shlex.join(command)}",
-        ]
+        value = chosen if isinstance(chosen, str) else ",".join(map(str, chosen))
+        command.append(f"--{name}={value}")
+    return (
+        "no profile fits this model and its watched heads.\n"
+        f"Make one, and then serve with --profile profile:\n  {shlex.join(command)}"
     )

@@ -4,10 +4,10 @@ from pipelines.errors import UserError
 
 
 def choose(word: str, selection: str | tuple[int, ...], usable: list[int], count: int) -> tuple:
-    """The numbers that a `--layers` or `--heads` value means, for a model with `count` of them."""
+    """`word` is "layer" or "head". The model has `count` of them, and `usable` can be watched."""
     m = len(usable)
     if isinstance(selection, str):
-        mid = 7 * m // 10 if m == count else 2 * m // 3  # as SGLang has it
+        mid = 7 * m // 10 if m == count else 2 * m // 3  # the layer that SGLang calls mid
         places = {"auto": {m // 4, m // 2, 3 * m // 4, m - 1}, "last": {m - 1}}
         places |= {"mid": {mid}, "mid_full": {mid}}
         return tuple(usable[place] for place in sorted(places.get(selection, range(m))))

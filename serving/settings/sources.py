@@ -15,7 +15,7 @@ SVD_VARIABLES = {"HEADS": "heads", "INTERVAL": "interval", "RANK": "rank", "METH
 
 
 def load_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
-    """`given` wins over the environment. A name of one of vLLM's flags is passed on to it."""
+    """`given` wins over the environment. A name that is a flag of vLLM's goes to `vllm_flags`."""
     found = _from_environment(environ)
     for key, value in given.items():
         name = key.lstrip("-").replace("-", "_").lower()
@@ -39,7 +39,7 @@ def load_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.envi
 
 
 def _from_environment(environ: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
-    """Each setting that is there, with the variable that it came from."""
+    """For each setting that the environment has: the variable's name, and its value."""
     names = {
         f"{prefix}_SVD_{suffix}": name
         for prefix in ("WHITEBOX", "GLASSBOX")
@@ -50,7 +50,7 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, tuple[str, Any]]:
     for variable in environ.keys() - names.keys():
         # Only a near miss is refused: Kubernetes names variables after services called headwatch.
         if variable.upper().startswith("HEADWATCH_") and (
-            meant := near_miss(variable[10:], (*NAMES, *VLLM_NAMES))
+            meant := near_miss(variable[len("HEADWATCH_") :], (*NAMES, *VLLM_NAMES))
         ):
             raise UserError(f"unknown variable {variable}; did you mean HEADWATCH_{meant.upper()}?")
     return {

@@ -16,7 +16,7 @@ FILE = Path(__file__).with_name("vllm_flags.json")
 # Each flag's `nargs`, as argparse has it.
 VLLM_FLAGS: dict[str, int | str | None] = json.loads(FILE.read_text())
 VLLM_NAMES = {flag[2:].replace("-", "_"): flag for flag in VLLM_FLAGS if flag.startswith("--")}
-OPPOSITES = (
+OPPOSITES = (  # how a switch's prefix may change to turn it off
     ("--enable-", "--disable-"),
     ("--disable-", "--enable-"),
     ("--no-", "--"),
@@ -25,7 +25,7 @@ OPPOSITES = (
 
 
 def as_flags(name: str, value: Any) -> list[str]:
-    """The command line for a value from the environment or from the application's arguments."""
+    """vLLM's flags for a value from the environment or from the application's arguments."""
     flag = VLLM_NAMES[name]
     if VLLM_FLAGS[flag] == 0:
         try:

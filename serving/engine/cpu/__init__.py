@@ -8,12 +8,12 @@ NO_GPU = "-1"
 
 
 def platform_plugin() -> str | None:
-    """vLLM's entry point. Stands aside for an accelerator, and for vLLM's own CPU build."""
+    """vLLM calls this to choose its platform. None if it has an accelerator or is a CPU build."""
     from vllm.platforms import builtin_platform_plugins
 
     found = {name for name, detect in builtin_platform_plugins.items() if detect()}
     if os.environ.get("CUDA_VISIBLE_DEVICES") == NO_GPU:
-        found.discard("cuda")  # which vLLM detects even where it is hidden
+        found.discard("cuda")  # vLLM detects a GPU even if this variable hides it
     if found:
         return None
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":

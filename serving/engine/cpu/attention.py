@@ -1,5 +1,6 @@
 """Paged causal attention: plain decoding in one kernel, and the rest one sequence at a time."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +17,13 @@ FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": 
 class Part(NamedTuple):
     """One sequence's part of a batch."""
 
-    tokens: slice
+    tokens: slice  # of the batch's tokens
     blocks: Tensor
-    length: int
+    length: int  # of the whole sequence so far
 
 
 class Parts(NamedTuple):
-    """A batch. Its sequences with one query are also given together, in the last three fields."""
+    """A batch. The tensors describe the `single` sequences, which have one query, for `decode`."""
 
     single: list[Part]
     longer: list[Part]
@@ -58,7 +59,7 @@ class TorchAttentionBackend(AttentionBackend):
 
 
 class PartsBuilder(AttentionMetadataBuilder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the base class
         super().__init__(*args, **kwargs)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Parts:
@@ -77,31 +78,28 @@ class PartsBuilder(AttentionMetadataBuilder):
         )
 
 
+@dataclass(eq=False)
 class TorchAttention(AttentionImpl):
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        num_kv_heads: int,
-        alibi_slopes: list[float] | None,
-        sliding_window: int | None,
-        kv_cache_dtype: str,
-        logits_soft_cap: float | None = None,
-        attn_type: str = "decoder",
-        kv_sharing_target_layer_name: str | None = None,
-        sinks: Tensor | None = None,
-    ) -> None:
-        if attn_type != "decoder":
+    """vLLM passes the fields in this order."""
+
+    num_heads: int
+    head_size: int
+    scale: float
+    num_kv_heads: int
+    alibi_slopes: Any  # given as a list or None, and kept as a tensor
+    sliding_window: int | None
+    kv_cache_dtype: str
+    logits_soft_cap: float | None = None
+    attn_type: str = "decoder"
+    kv_sharing_target_layer_name: str | None = None
+    sinks: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.attn_type != "decoder":
             raise NotImplementedError("Only decoder attention runs without a GPU.")
-        self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
-        self.scale = scale
-        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
-        self.sliding_window = sliding_window
-        self.kv_cache_dtype = kv_cache_dtype
-        self.logits_soft_cap = logits_soft_cap
-        self.sinks = sinks
-        self.plain = not logits_soft_cap and alibi_slopes is None and sinks is None
+        if self.alibi_slopes is not None:
+            self.alibi_slopes = torch.tensor(self.alibi_slopes).float()
+        self.plain = not self.logits_soft_cap and self.alibi_slopes is None and self.sinks is None
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor
@@ -125,18 +123,17 @@ class TorchAttention(AttentionImpl):
     ) -> Tensor:
         if parts is None:
             return output
-        together = self.plain and self.kv_cache_dtype not in FP8
-        if together and parts.single:
+        use_kernel = self.plain and self.kv_cache_dtype not in FP8
+        if use_kernel and parts.single:
             lengths, window = parts.lengths, self.sliding_window
             firsts = (lengths - window).clamp(min=0) if window else torch.zeros_like(lengths)
             found = decode(query[parts.tokens], cache, parts.tables, firsts, lengths, self.scale)
             output[parts.tokens] = found.to(output.dtype)
-        for part in parts.longer if together else parts.single + parts.longer:
+        for part in parts.longer if use_kernel else parts.single + parts.longer:
             queries = query[part.tokens].transpose(0, 1)
             # Blocks before the window may be another sequence's by now.
-            first = max(
-                0, part.length - queries.shape[1] - (self.sliding_window or part.length) + 1
-            )
+            window = self.sliding_window or part.length
+            first = max(0, part.length - queries.shape[1] - window + 1)
             stored = cache.transpose(0, 1)[:, part.blocks].flatten(1, 2)[:, first : part.length]
             keys, values = stored[..., : self.head_size], stored[..., self.head_size :]
             if fp8 := FP8.get(self.kv_cache_dtype):
@@ -146,7 +143,7 @@ class TorchAttention(AttentionImpl):
         return output
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """[heads, n, d] over [key heads, length, d], the queries being the last positions."""
+        """`q` is [heads, n, d], the last n positions. `k` and `v` are [key heads, length, d]."""
         heads, n, length = len(q), q.shape[1], k.shape[1]
         distances = torch.arange(length - n, length)[:, None] - torch.arange(length)
         visible = (distances >= 0) & (distances < (self.sliding_window or length))

@@ -12,7 +12,7 @@ from analyzers.kernels.cpu import CARRIERS, compiled, parallel, use_torch_thread
 def decode(
     query: Tensor, cache: Tensor, tables: Tensor, firsts: Tensor, lengths: Tensor, scale: float
 ) -> Tensor:
-    """[sequences, heads, d] over each one's positions from its first to its length, in float32.
+    """Each query attends to its positions `first` to `length`. [sequences, heads, d] in float32.
 
     `cache` is [blocks, key heads, block size, K and V], and `tables` has each sequence's blocks.
     """
@@ -27,16 +27,18 @@ def decode(
 def _decode(output: Any, q: Any, cache: Any, tables: Any, firsts: Any, lengths: Any) -> None:
     for job in numba.prange(len(q) * q.shape[1]):
         i, head = job % len(q), job // len(q)  # so that threads share the long sequences
-        _group(output[i, head], q[i, head], cache, head, tables[i], firsts[i], lengths[i])
+        _attend_group(output[i, head], q[i, head], cache, head, tables[i], firsts[i], lengths[i])
 
 
 @compiled
-def _group(output: Any, q: Any, cache: Any, head: int, table: Any, first: int, end: int) -> None:
-    """The queries that share one key head."""
+def _attend_group(
+    output: Any, q: Any, cache: Any, head: int, table: Any, first: int, end: int
+) -> None:
+    """Attention for one sequence's query heads that share the key head `head`."""
     size, dim = cache.shape[2], q.shape[1]
     weights, row = np.empty((len(q), end - first), np.float32), np.empty(dim, np.float32)
     for at in range(first, end):
-        _read(row, cache[table[at // size], head, at % size, :dim])
+        _widen_row(row, cache[table[at // size], head, at % size, :dim])
         for g in range(len(q)):
             logit = np.float32(0)
             for j in range(dim):
@@ -46,7 +48,7 @@ def _group(output: Any, q: Any, cache: Any, head: int, table: Any, first: int, e
         own[:] = np.exp(own - own.max())
         own /= own.sum()
     for at in range(first, end):
-        _read(row, cache[table[at // size], head, at % size, dim:])
+        _widen_row(row, cache[table[at // size], head, at % size, dim:])
         for g in range(len(q)):
             weight = weights[g, at - first]
             for j in range(dim):
@@ -54,6 +56,6 @@ def _group(output: Any, q: Any, cache: Any, head: int, table: Any, first: int, e
 
 
 @compiled
-def _read(row: Any, stored: Any) -> None:
+def _widen_row(row: Any, stored: Any) -> None:
     for j in range(len(row)):
         row[j] = widen(stored[j])

@@ -18,6 +18,7 @@ def delta_attention(
     if context.attn_metadata is None:
         return
     layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
+    # The cache holds each sequence's recent inputs, for the convolution, and its recurrent state.
     batch, (recent, states) = context.attn_metadata[layer.prefix], layer.kv_cache[:2]
     recent = recent if is_conv_state_dim_first() else recent.mT  # [slots, channels, width - 1]
     decays = (-layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias)).exp()
@@ -29,12 +30,8 @@ def delta_attention(
         recent[slot] = inputs[:, stop - start :]
         mixed = F.conv1d(inputs, layer.conv1d.weight, layer.conv1d.bias, groups=len(inputs))
         q, k, v = (part[0].float() for part in layer.rearrange_mixed_qkv(F.silu(mixed).T))
-        q, k = (
-            (x * (x.square().sum(-1, True) + 1e-6).rsqrt()).repeat_interleave(
-                v.shape[1] // x.shape[1], 1
-            )
-            for x in (q, k)
-        )
+        q, k = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (q, k))
+        q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
         state = states[slot].float()  # [heads, value dim, key dim]
         for t, token in enumerate(range(start, stop)):
             state = state * decays[token, :, None, None]
@@ -57,13 +54,9 @@ def mix_experts(
     activation: str,
     _isa: str,
 ) -> None:
-    """In place of `cpu_fused_moe`. `weights` and `chosen` are [tokens, experts a token]."""
-    if (
-        activation != "silu"
-        or first_bias is not None
-        or second_bias is not None
-        or already_weighted
-    ):
+    """In place of `cpu_fused_moe`. `weights` and `chosen` are [tokens, experts per token]."""
+    has_bias = first_bias is not None or second_bias is not None
+    if activation != "silu" or has_bias or already_weighted:
         raise NotImplementedError("Only plain SiLU experts run without a GPU.")
     total = torch.zeros_like(output)  # `output` may share its memory with `inputs`
     for expert in chosen.unique().tolist():

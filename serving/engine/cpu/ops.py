@@ -1,7 +1,7 @@
 """The ops of `vllm._cpu_ops` that vLLM's standalone CPU runner calls, in torch.
 
 `slots` maps a batch row to its request's row in the runner's tables. `starts` holds the batch
-rows' offsets into the flat tokens. The runner samples one token a step and never drafts.
+rows' offsets into the flat tokens. The runner samples one token a step and never speculates.
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Half-precision products in float32, for a CPU that has no instructions for them.
 
-Torch's own are several times as slow there. The weights stay as they are, and so does their memory.
+Torch's own are several times as slow there. The stored weights stay in half precision.
 """
 
 from typing import Any
@@ -14,8 +14,8 @@ from torch import Tensor
 from analyzers.kernels.cpu import CARRIERS, compiled, parallel, use_torch_threads, widen
 
 INSTRUCTIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}  # in the names of capabilities
-TILE = 2**19  # weights that are widened at once, and so are still in the cache for their product
-FEW_TOKENS = 16  # up to which it is faster to widen each weight as it is read
+TILE = 2**19  # weights widened at once: few enough to stay in the CPU's cache for their product
+FEW_TOKENS = 16  # up to so many tokens, it is faster to widen each weight as it is read
 
 
 def is_emulated(dtype: torch.dtype) -> bool:
@@ -25,7 +25,7 @@ def is_emulated(dtype: torch.dtype) -> bool:
 
 def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tokens = x.numel() // x.shape[-1]
-    if tokens <= 1:  # which only waits for memory
+    if tokens <= 1:  # memory bandwidth is then the limit, so widening gains nothing
         return F.linear(x, weight, bias)
     wide = x.float().reshape(tokens, -1)
     if tokens <= FEW_TOKENS:
@@ -46,7 +46,7 @@ def _multiply(output: Any, x: Any, weight: Any) -> None:
 
 @compiled
 def _column(output: Any, x: Any, weight: Any, n: int) -> None:
-    """Four tokens share each widening. The last token stands in for those past it."""
+    """Column `n` of the product. Each widened weight serves four tokens, padded with the last."""
     last = len(x) - 1
     for a in range(0, len(x), 4):
         b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
