@@ -242,7 +242,7 @@ def test_anthropics_messages(renderer, kind):
     use = {"type": "tool_use", "id": "1", "name": "notes", "input": {}}
     texts = [{"type": "text", "text": text} for text in ("first", "second")]
     messages = [
-        {"role": "user", "content": "EntryRequest"},
+        {"role": "user", "content": "Ask"},
         {"role": "assistant", "content": [use]},
         {
             "role": "user",
@@ -266,7 +266,7 @@ def test_anthropics_messages(renderer, kind):
 def test_responses_and_their_stored_history(renderer, kind):
     model = renderer(kind)
     items = [
-        {"role": "user", "content": "EntryRequest"},
+        {"role": "user", "content": "Ask"},
         {"type": "function_call", "call_id": CALL["id"], **CALL["function"]},
         {"type": "function_call_output", "call_id": CALL["id"], "output": "Result"},
         {"role": "assistant", "content": "Done"},
