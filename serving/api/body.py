@@ -12,23 +12,23 @@ from starlette.datastructures import Headers
 
 from serving.refusal import Refusal
 
-MAX_ID = 1024  # characters, of a string that outlives its request
+MAX_ID = 1024  # characters of an id, which is kept after its request has ended
 MAX_DEPTH = 100
 MAX_VALUES = 2**17  # a list of whole numbers, such as token ids, counts as one
-MAX_ITEMS = 8192  # of each of LISTS, which vLLM is slow to validate
-MIN_TEXT, TEXT_A_TOKEN = 2**22, 16  # characters; the limit is the larger
-MAX_SHARED = 2**20
-CHARACTERS_AN_ID = 4  # which a token id counts as
-MAX_FORMAT_VALUES, MAX_FORMAT_TEXT = 2**14, 2**18  # of each of FORMATS, which become a grammar
-# These are counted before anything is parsed, within strings too.
+MAX_ITEMS = 8192  # in each of the LISTS, which vLLM is slow to validate
+MIN_TEXT, TEXT_PER_TOKEN = 2**22, 16  # characters; see `text_limit`
+MAX_SHARED = 2**20  # values and tokens that a batch copies into its conversations, in all
+CHARACTERS_PER_ID = 4  # what a token id counts as, towards the limit on text
+MAX_FORMAT_VALUES, MAX_FORMAT_TEXT = 2**14, 2**18  # in each of the FORMATS, which become a grammar
+# These two are counted in the raw bytes before they are parsed, and so within strings too.
 MAX_COMMAS, MAX_BRACKETS = 2**23, 2**21
 
 LISTS = ("messages", "input", "previous_input_messages", "tools", "functions")
 FORMATS = ("structured_outputs", "response_format", "text", "output_config")
 IDS = ["request_id", "session_id", "previous_response_id", "cache_salt", "prompt_cache_key"]
 IDS += ["user", "safety_identifier", "model"]
-WORDS = ("stop", "stop_sequences", "bad_words")  # each of these has the same limit
-JSON_TEXTS = ("arguments", "json", "structural_tag")  # strings that vLLM parses in their turn
+WORDS = ("stop", "stop_sequences", "bad_words")  # each of their strings is limited to MAX_ID too
+JSON_TEXTS = ("arguments", "json", "structural_tag")  # strings that vLLM will parse as JSON
 ID_HEADERS = ("x-request-id", "x-session-id")
 MEDIA_KEYS = ("url", "data", "embeds")  # how the keys of images, audio and video end
 
@@ -39,17 +39,12 @@ class BodyReader:
     takes_media: bool
 
     def read(self, body: bytes, path: str) -> dict[str, Any]:
-        """Empty if it is no JSON object: vLLM then refuses it."""
+        """Returns {} for a body that is not a JSON object, which vLLM will then refuse."""
         brackets = sum(map(body.count, (b"[", b"{", b":")))
         if brackets > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
             limits = f"{MAX_COMMAS:,} commas and {MAX_BRACKETS:,} opening brackets and colons"
             raise Refusal(413, f"A request may have {limits}.")
-        try:
-            data = json.loads(body)  # as vLLM's routes will
-        except RecursionError:
-            raise _too_deep(None) from None
-        except ValueError:
-            return {}
+        data = _parse(body, None)
         fields = data if isinstance(data, dict) else {"body": data}
         for name in LISTS:
             if isinstance(items := fields.get(name), list) and len(items) > MAX_ITEMS:
@@ -58,11 +53,11 @@ class BodyReader:
             if isinstance(text := fields.get(name), str) and len(text) > MAX_ID:
                 raise Refusal(400, f"{name} may have {MAX_ID:,} characters at most.", name)
         most = text_limit(self.max_length * count_prompts(fields, path))
-        if _Walk(self.takes_media).through(fields) > most:
+        if _Walk(self.takes_media).measure(fields) > most:
             raise Refusal(413, f"The request has over {most:,} characters of text: send less.")
         if path.endswith("/batch"):  # whose other fields are copied for each conversation
-            (shared := _Walk(False)).through(fields | {"messages": None})
-            size = shared.values + shared.characters // CHARACTERS_AN_ID
+            shared = _Walk(takes_media=False)
+            size = shared.measure(fields | {"messages": None}) // CHARACTERS_PER_ID + shared.values
             if size * count_prompts(fields, path) > MAX_SHARED:
                 limit = f"{MAX_SHARED:,} values or tokens' worth, times the conversations"
                 raise Refusal(413, f"The fields beside a batch's messages may have {limit}.")
@@ -70,7 +65,8 @@ class BodyReader:
 
 
 def text_limit(tokens: int) -> int:
-    return max(MIN_TEXT, TEXT_A_TOKEN * tokens)
+    """The characters that a request may have, if its prompts have room for so many tokens."""
+    return max(MIN_TEXT, TEXT_PER_TOKEN * tokens)
 
 
 def check_id_headers(headers: Headers) -> None:
@@ -81,21 +77,22 @@ def check_id_headers(headers: Headers) -> None:
 
 def count_prompts(fields: dict[str, Any], path: str) -> int:
     prompts = fields.get("messages" if path.endswith("/batch") else "prompt")
-    takes = path.endswith(("/batch", "/v1/completions", "/v1/completions/render", "/invocations"))
-    if takes and isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
+    batches = path.endswith(("/batch", "/v1/completions", "/v1/completions/render", "/invocations"))
+    if batches and isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
         return len(prompts)
     return 1
 
 
+@dataclass
 class _Walk:
-    """Visits every value of a body once."""
+    """Visits every value of a body once, to count values and text and to check the limits."""
 
-    def __init__(self, takes_media: bool) -> None:
-        self.takes_media = takes_media
-        self.values = self.characters = 0
-        self.field: str | None = None  # of the body's own, that is being visited
+    takes_media: bool  # if so, the data of images, audio and video does not count as text
+    values: int = 0
+    characters: int = 0
+    field: str | None = None  # the top-level field that is being visited, for error messages
 
-    def through(self, fields: dict[str, Any]) -> int:
+    def measure(self, fields: dict[str, Any]) -> int:
         """Returns how many characters of text there are."""
         self._count(fields)
         for name, value in fields.items():
@@ -115,14 +112,15 @@ class _Walk:
     def _visit(self, value: Any, key: str, depth: int) -> None:
         if isinstance(value, str):
             self._take_text(value, key)
-            if key in JSON_TEXTS and value.count("[") + value.count("{") > MAX_DEPTH:
-                self._visit_json(value)
+            may_nest = key in JSON_TEXTS and value.count("[") + value.count("{") > MAX_DEPTH
+            if may_nest and _depth(_parse(value, self.field)) > MAX_DEPTH:
+                raise _too_deep(self.field)
         elif isinstance(value, float) and not math.isfinite(value):
             raise self._refusal("has a number that is not finite")
         elif isinstance(value, list | dict) and depth > MAX_DEPTH:
             raise _too_deep(self.field)
         elif isinstance(value, list) and {*map(type, value)} == {int}:
-            self.characters += CHARACTERS_AN_ID * len(value)
+            self.characters += CHARACTERS_PER_ID * len(value)
         elif isinstance(value, list):
             self._count(value)
             for item in value:
@@ -132,16 +130,6 @@ class _Walk:
             for name, item in value.items():
                 self._take_text(name, "")
                 self._visit(item, name, depth + 1)
-
-    def _visit_json(self, text: str) -> None:
-        try:
-            inner = json.loads(text)
-        except RecursionError:
-            raise _too_deep(self.field) from None
-        except ValueError:
-            return
-        if _depth(inner) > MAX_DEPTH:
-            raise _too_deep(self.field)
 
     def _count(self, items: list | dict) -> None:
         self.values += len(items)
@@ -163,12 +151,21 @@ class _Walk:
         return Refusal(400, f"{self.field or 'The request'} {problem}.", self.field)
 
 
+def _parse(text: str | bytes, field: str | None) -> Any:
+    """Uses the same parser as vLLM. Returns {} for invalid JSON, which is vLLM's to refuse."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise _too_deep(field) from None
+    except ValueError:
+        return {}
+
+
 def _depth(value: Any) -> int:
     level, depth = [value], 0
-    while level := [each for each in level if isinstance(each, list | dict)]:
-        level = [
-            item for each in level for item in (each.values() if isinstance(each, dict) else each)
-        ]
+    while containers := [each for each in level if isinstance(each, list | dict)]:
+        contents = (each.values() if isinstance(each, dict) else each for each in containers)
+        level = [item for items in contents for item in items]
         depth += 1
     return depth
 

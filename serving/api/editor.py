@@ -1,33 +1,24 @@
 """Changes to a route's JSON response, or to each event of its stream, as it is sent."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
-from serving.api.request import WatchedRequest
 
-
+@dataclass(eq=False, repr=False)
 class ResponseEditor:
-    """An ASGI `send`. `edit` changes each payload in place, and is told if it is streamed.
+    """An ASGI `send` that edits the payloads of a successful response before it passes them on."""
 
-    `follow` gives the payloads to stream after one, which has been sent by then.
-    """
-
-    def __init__(
-        self,
-        send: Send,
-        edit: Callable[[Any, bool], Awaitable[None]],
-        follow: Callable[[Any], Awaitable[list[Any]]] | None = None,
-    ) -> None:
-        self.send = send
-        self.edit = edit
-        self.follow = follow
-        self.start: Message = {}
-        self.streamed = False
-        self.rest = b""
+    send: Send
+    edit: Callable[[Any, bool], Awaitable[None]]  # changes a payload in place; True if streamed
+    follow: Callable[[Any], Awaitable[list[Any]]] | None = None  # gives events to send after one
+    start: Message = field(default_factory=dict)  # the status and headers
+    streamed: bool = False
+    unsent: bytes = b""  # the body so far, or in a stream the incomplete last event
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -39,15 +30,15 @@ class ResponseEditor:
             return
         if self.start["status"] != 200:
             return await self.send(message)
-        self.rest += message.get("body", b"")
+        self.unsent += message.get("body", b"")
         if self.streamed:
-            *events, self.rest = self.rest.split(b"\n\n")
+            *events, self.unsent = self.unsent.split(b"\n\n")
             for event in events:
                 await self._send_event(event)
             if not message.get("more_body"):
-                await self.send({**message, "body": self.rest})
+                await self.send({**message, "body": self.unsent})
         elif not message.get("more_body"):
-            if body := self.rest:  # vLLM answers a client that has left with an empty 200
+            if body := self.unsent:  # vLLM answers a client that has left with an empty 200
                 await self.edit(payload := orjson.loads(body), False)
                 body = orjson.dumps(payload)
             MutableHeaders(scope=self.start)["content-length"] = str(len(body))
@@ -65,9 +56,3 @@ class ResponseEditor:
 
     async def _send_text(self, event: bytes) -> None:
         await self.send({"type": "http.response.body", "body": event + b"\n\n", "more_body": True})
-
-
-async def name_refusal(request: WatchedRequest, payload: Any, streamed: bool) -> None:
-    """vLLM's `/v1/messages` gives a blocked message no stop reason."""
-    if request.blocked and payload.get("type") in ("message", "message_delta"):
-        payload.get("delta", payload)["stop_reason"] = "refusal"

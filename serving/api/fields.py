@@ -1,9 +1,9 @@
-"""What Headwatch reads of a generating request's body. The rest is vLLM's to judge."""
+"""The fields that Headwatch reads in a generating request's body. vLLM validates the others."""
 
 import re
 from typing import Any
 
-from pydantic import BaseModel, Field, PrivateAttr, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from pipelines.errors import UserError
 from pipelines.policy.rules import Policy
@@ -12,7 +12,7 @@ from serving.attention.options import AttentionFields, read_attention_fields
 from serving.prompts.untrusted import Message, Span, check_spans
 from serving.refusal import Refusal
 
-WHOLE = TypeAdapter(int)  # as lenient as vLLM, which takes "3" and 3.0
+LENIENT_INT = TypeAdapter(int)  # like vLLM, it takes "3" and 3.0
 MAX_SPANS = 10_000
 SPANS_FORM = f'a list of up to {MAX_SPANS} such as {{"message": 1, "start": 40, "end": 900}}'
 
@@ -32,21 +32,14 @@ class RequestFields(BaseModel):
     sampling_params: Any = None
     stream: Any = None
     structured_outputs: dict | None = None  # vLLM fails on anything else
-    _attention: AttentionFields = PrivateAttr()
-    _prompts: int = PrivateAttr(1)
 
-    @property
-    def attention(self) -> AttentionFields:
-        return self._attention
-
-    @property
-    def sequences(self) -> int:
-        """How many it asks for. Where that is not clear, vLLM refuses the request."""
+    def count_sequences(self, path: str) -> int:
+        """`n` times the number of prompts. An invalid `n` counts as 1: vLLM will refuse it."""
         nested = self.sampling_params if isinstance(self.sampling_params, dict) else {}
-        return self._prompts * max(_whole(self.n), _whole(nested.get("n")))
+        return count_prompts(vars(self), path) * max(_count(self.n), _count(nested.get("n")))
 
     @property
-    def spannable(self) -> list[Message]:
+    def span_messages(self) -> list[Message]:
         """The messages that spans point into. A plain prompt is message 0."""
         if isinstance(self.prompt, str) and self.messages is None:
             return [{"role": "user", "content": self.prompt}]
@@ -55,17 +48,17 @@ class RequestFields(BaseModel):
         raise UserError("they need `messages`, or one `prompt` as text")
 
 
-def _fold(name: str) -> str:
+def _simplify(name: str) -> str:
     return re.sub("[^a-z]", "", name[:100].lower()).removesuffix("s")
 
 
-OURS = {"return_monitor", "untrusted_spans", *AttentionFields.model_fields}
-OURS_FOLDED = {_fold(name): name for name in OURS}
+OWN_FIELDS = {"return_monitor", "untrusted_spans", *AttentionFields.model_fields}
+BY_SIMPLE_NAME = {_simplify(name): name for name in OWN_FIELDS}
 
 
-def _whole(n: Any) -> int:
+def _count(n: Any) -> int:
     try:
-        return max(1, WHOLE.validate_python(n))
+        return max(1, LENIENT_INT.validate_python(n))
     except ValidationError:
         return 1
 
@@ -75,9 +68,9 @@ def has_extras(path: str) -> bool:
     return path.endswith("/completions")
 
 
-def read_fields(data: dict[str, Any], path: str, policy: Policy) -> RequestFields:
-    for name in data.keys() - OURS:  # vLLM would pass over it without a word
-        if meant := OURS_FOLDED.get(_fold(name)):
+def read_fields(data: dict, path: str, policy: Policy) -> tuple[RequestFields, AttentionFields]:
+    for name in data.keys() - OWN_FIELDS:  # vLLM would silently ignore a misspelt field of ours
+        if meant := BY_SIMPLE_NAME.get(_simplify(name)):
             raise Refusal(400, f"Unknown field {name[:100]}: did you mean {meant}?", meant)
     try:
         fields = RequestFields.model_validate(data)
@@ -88,23 +81,23 @@ def read_fields(data: dict[str, Any], path: str, policy: Policy) -> RequestField
         raise Refusal(400, f"{name} must be {form}.", name) from None
     if fields.use_beam_search:
         raise Refusal(400, "Headwatch cannot watch beam search; use n instead.", "use_beam_search")
-    fields._attention, fields._prompts = read_attention_fields(data), count_prompts(data, path)
-    if (wanted := fields.attention.wanted) and not has_extras(path):
+    attention = read_attention_fields(data)
+    if (wanted := attention.wanted) and not has_extras(path):
         raise Refusal(400, f"Only /v1/chat/completions and /v1/completions take {wanted}.", wanted)
     if policy.enforces:
-        _refuse_hiding(fields, policy)
+        _refuse_hidden_text(fields, policy)
     if fields.untrusted_spans is not None:
         try:
             if not has_extras(path):
                 raise UserError("only /v1/chat/completions and /v1/completions take them")
-            check_spans(fields.untrusted_spans, fields.spannable)
+            check_spans(fields.untrusted_spans, fields.span_messages)
         except UserError as error:
             raise Refusal(400, f"untrusted_spans: {error}.", "untrusted_spans") from None
-    return fields
+    return fields, attention
 
 
-def _refuse_hiding(fields: RequestFields, policy: Policy) -> None:
-    """Fields that would put text before the model where the rules do not look."""
+def _refuse_hidden_text(fields: RequestFields, policy: Policy) -> None:
+    """Refuses fields that would show the model text which the rules do not read."""
     if fields.untrusted_spans is not None and not policy.allow_untrusted_spans:
         message = "In enforce mode untrusted_spans needs allow_untrusted_spans in the policy."
         raise Refusal(400, message, "untrusted_spans")

@@ -1,6 +1,7 @@
 """ASGI middleware before vLLM's routes: checks keys, and allows what is watched or harmless."""
 
 import re
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serving.api.body import BodyReader, check_id_headers
-from serving.api.editor import ResponseEditor, name_refusal
+from serving.api.editor import ResponseEditor
 from serving.api.fields import read_fields
 from serving.api.inspector import PAGES
 from serving.api.keys import Keys
@@ -25,7 +26,7 @@ from serving.refusal import Refusal, in_callers_shape
 from serving.relay.relay import Relay
 from serving.settings.live_policy import LivePolicy
 
-ENFORCEABLE = {
+ENFORCEABLE = {  # the routes whose responses can show a block
     "/v1/chat/completions",
     "/v1/chat/completions/batch",
     "/v1/completions",
@@ -35,7 +36,7 @@ ENFORCEABLE = {
 }
 GENERATING = {*ENFORCEABLE, "/cohere/v2/chat", "/inference/v1/generate"}
 TOKENIZING = ("/tokenize", "/detokenize")
-HARMLESS = re.compile(
+HARMLESS = re.compile(  # the routes that generate nothing, and so need no watching
     r"/(ping|version|load|metrics|tokenize|detokenize|tokenizer_info|monitor/.*"
     r"|docs|redoc|openapi\.json|static/.*|v1/models|v1/messages/count_tokens"
     r"|v1/responses/[^/]+(/cancel)?|v1/(chat/)?completions/(de)?render)",
@@ -43,28 +44,17 @@ HARMLESS = re.compile(
 )
 
 
+@dataclass(eq=False, repr=False)
 class Gateway:
-    def __init__(
-        self,
-        app: ASGIApp,
-        keys: Keys,
-        limits: Limits,
-        reader: BodyReader,
-        policy: LivePolicy,
-        relay: Relay,
-        tracer: Tracer,
-        model: str,
-        attention_support: AttentionSupport,
-    ) -> None:
-        self.app = app
-        self.keys = keys
-        self.limits = limits
-        self.reader = reader
-        self.policy = policy
-        self.relay = relay
-        self.tracer = tracer
-        self.model = model
-        self.attention_support = attention_support
+    app: ASGIApp
+    keys: Keys
+    limits: Limits
+    reader: BodyReader
+    policy: LivePolicy
+    relay: Relay
+    tracer: Tracer
+    model: str
+    attention_support: AttentionSupport
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
@@ -74,35 +64,35 @@ class Gateway:
         path, send = get_route_path(scope), in_callers_shape(scope, send)
         try:
             if path == "/health":
-                if self.policy.current.blocks_unchecked and (part := self.relay.missing):
+                if self.policy.current.blocks_unchecked and (part := self.relay.missing_part):
                     raise Refusal(503, f"There is no {part}, and the policy blocks without one.")
                 return await self.app(scope, receive, send)
-            if path in PAGES and scope["method"] == "GET":  # they hold no data
+            if path in PAGES and scope["method"] == "GET":  # the inspector's files hold no data
                 return await self.app(scope, receive, send)
             self.keys.require_caller(scope)
             check_id_headers(Headers(scope=scope))
             watched = path in GENERATING and scope["method"] == "POST"
             if not watched:
-                self._admit_other(path, scope)
+                self._admit_unwatched(path, scope)
             async with self.limits.body(scope, receive) as body:
                 unread: list[Message] = [{"type": "http.request", "body": body}]
 
-                async def reread() -> Message:
+                async def reread() -> Message:  # the route gets the body that was read above
                     return unread.pop() if unread else await receive()
 
-                answer: Send = partial(send_in_time, send)
+                respond: Send = partial(send_in_time, send)
                 data = self.reader.read(body, path)
                 if path in TOKENIZING and data.get("return_texts"):
                     tokenizer = scope["app"].state.engine_client.renderer.tokenizer
-                    answer = ResponseEditor(answer, partial(add_texts, tokenizer, data))
+                    respond = ResponseEditor(respond, partial(add_texts, tokenizer, data))
                 route = partial(self._watch, path, data) if watched else self.app
-                await route(scope, reread, answer)
+                await route(scope, reread, respond)
         except Refusal as refusal:
             await refusal.response()(scope, receive, send)
         except ClientDisconnect:
             pass
 
-    def _admit_other(self, path: str, scope: Scope) -> None:
+    def _admit_unwatched(self, path: str, scope: Scope) -> None:
         if path.startswith("/monitor/"):
             self.keys.require_operator(scope, "/monitor")
         exists = (route.matches(scope)[0] == Match.FULL for route in scope["app"].routes)
@@ -113,38 +103,37 @@ class Gateway:
         self, path: str, data: dict[str, Any], scope: Scope, receive: Receive, send: Send
     ) -> None:
         policy = self.policy.current
-        fields = read_fields(data, path, policy)
-        if wanted := "return_monitor" if fields.return_monitor else fields.attention.wanted:
+        fields, attention_fields = read_fields(data, path, policy)
+        if wanted := "return_monitor" if fields.return_monitor else attention_fields.wanted:
             self.keys.require_operator(scope, wanted)
         if policy.enforces and path not in ENFORCEABLE:
             raise Refusal(400, f"{path} cannot show a block, and is not served in enforce mode.")
-        if policy.enforces and self.relay.crowded:
+        if policy.enforces and self.relay.half_full:
             raise self.limits.overloaded("analyzers", "The analyzers are behind.")
-        attention = self.attention_support.resolve(fields.attention, policy)
-        self.limits.admit(fields.sequences)
-        terms = fields, policy, self.policy.profile, attention, bool(self.relay.recorder)
-        request = WatchedRequest(scope, self.tracer, self.model, *terms)
-        # SGLang's whole completions have the field even when it is not asked for.
-        whole = path == "/v1/completions" and not fields.stream
-        if attention.entry_options or (
-            whole and self.attention_support.settings.offers_attention_tokens
-        ):
+        attention = self.attention_support.resolve(attention_fields, policy)
+        sequences = fields.count_sequences(path)
+        self.limits.admit(sequences)
+        options = fields, policy, self.policy.profile, attention, bool(self.relay.recorder)
+        request = WatchedRequest(scope, self.tracer, self.model, *options)
+        # As in SGLang, an unstreamed completion has `attention_tokens` even if it asks for none.
+        has_field = self.attention_support.settings.offers_attention_tokens and not fields.stream
+        if attention.entry_options or (has_field and path == "/v1/completions"):
             entries = EntryWriter(request.sequences, request.verdicts)
             send = ResponseEditor(send, entries.add, entries.chunks)
         if fields.return_monitor:
             send = ResponseEditor(send, partial(add_reports, request))
         if policy.enforces and path == "/v1/messages":
-            send = ResponseEditor(send, partial(name_refusal, request))
+            send = ResponseEditor(send, request.set_stop_reason)
         status = None
 
-        async def send_on(message: Message) -> None:
+        async def send_noting_status(message: Message) -> None:
             nonlocal status
             status = status or message["status"]
             await send(message)
 
         token = CURRENT.set(request)
         try:
-            await self.app(scope, receive, send_on)
+            await self.app(scope, receive, send_noting_status)
         except ClientDisconnect:
             pass
         except Exception:
@@ -157,4 +146,4 @@ class Gateway:
                 running = scope["app"].state.openai_serving_responses.background_tasks
                 background = running.get(request.response_id)
             closing = request.close(status, background)
-            closing.add_done_callback(lambda _: self.limits.release(fields.sequences))
+            closing.add_done_callback(lambda _: self.limits.release(sequences))

@@ -1,4 +1,4 @@
-"""ASGI middleware for Serve's own HTTP servers, which fail on some headers before the gateway.
+"""ASGI middleware that refuses the headers on which Serve's HTTP servers, before the gateway, fail.
 
 Serve imports `middlewares` by the name in RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH.
 """
@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serving.refusal import Refusal, in_callers_shape
 
-DECODED = (b"x-request-", b"x-session-id", b"serve-", b"trace")  # how those that it reads begin
+DECODED = (b"x-request-", b"x-session-id", b"serve-", b"trace")  # prefixes of those Serve decodes
 
 
 class Utf8Headers:

@@ -16,17 +16,17 @@ class Keys:
     operator: tuple[SecretStr, ...]
 
     def require_caller(self, scope: Scope) -> None:
-        if self.api and not is_among(_offered(scope), self.api + self.operator):
+        if self.api and not is_among(_sent_key(scope), self.api + self.operator):
             raise Refusal(401, "The key is missing or wrong: send it as the bearer token.")
 
     def require_operator(self, scope: Scope, what: str) -> None:
-        """Scores tell an attacker how close they came."""
-        if (self.api or self.operator) and not is_among(_offered(scope), self.operator):
-            cure = "as the bearer token" if self.operator else "(--operator-key), and none is set"
-            raise Refusal(403 if self.api else 401, f"{what} needs the operator key {cure}.")
+        """Scores need the operator key, as they would tell an attacker how close an attack came."""
+        if (self.api or self.operator) and not is_among(_sent_key(scope), self.operator):
+            hint = "as the bearer token" if self.operator else "(--operator-key), and none is set"
+            raise Refusal(403 if self.api else 401, f"{what} needs the operator key {hint}.")
 
 
-def _offered(scope: Scope) -> str:
-    """Anthropic's clients send a header of their own."""
+def _sent_key(scope: Scope) -> str:
+    """Anthropic's clients send their key as `x-api-key`, and not as a bearer token."""
     headers = Headers(scope=scope)
     return bearer_token(headers.get("authorization", "")) or headers.get("x-api-key", "")

@@ -1,4 +1,4 @@
-"""What a replica takes on at once. The rest is refused, and stalled clients are cut off."""
+"""Limits on a replica's open sequences and request bodies, and on how long a client may stall."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,13 +13,13 @@ from serving.refusal import Refusal
 MAX_BODY_BYTES = 128 * 2**20
 MAX_BODIES_BYTES = 2**30  # of all open requests
 MAX_REQUEST_SEQUENCES = 1024
-CLIENT_SECONDS = 60  # for which a client may send nothing of its body, or read nothing
+CLIENT_SECONDS = 60  # how long a client may pause in sending its body, or in reading the response
 
 
 class Limits:
     def __init__(self, max_sequences: int) -> None:
         self.max_sequences = max_sequences
-        self.sequences = 0  # from their admission to their last verdict
+        self.sequences = 0  # each counts from its admission to its request's last verdict
         self.body_bytes = 0
         self.stopping = False
         self.refused = Counter("headwatch_refused", "Requests answered with 429", ["reason"])
@@ -31,7 +31,7 @@ class Limits:
         return Refusal(429, f"{message} Try again shortly.")
 
     def admit(self, count: int) -> None:
-        """Call `release` when they have ended."""
+        """Reserves room for `count` sequences, or refuses. Call `release` when they have ended."""
         if count > (most := min(self.max_sequences, MAX_REQUEST_SEQUENCES)):
             message = f"A request may ask for {most} sequences, which is n times its prompts."
             raise Refusal(400, message, "n")
@@ -65,7 +65,7 @@ class Limits:
                 if self.body_bytes > MAX_BODIES_BYTES:
                     message = f"The open requests hold over {MAX_BODIES_BYTES >> 20} MiB."
                     raise self.overloaded("bodies", message)
-            parts = [b"".join(parts)]
+            parts = [b"".join(parts)]  # which frees the parts, so that the body is held only once
             yield parts[0]
         finally:
             self.body_bytes -= size

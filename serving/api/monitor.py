@@ -20,7 +20,7 @@ LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop", "mes
 
 
 def monitor_routes(policy_actor: PolicyClient) -> APIRouter:
-    router = APIRouter(prefix="/monitor", dependencies=[Depends(_known_filters)])
+    router = APIRouter(prefix="/monitor", dependencies=[Depends(_check_filters)])
 
     @router.get("/requests")
     async def list_reports(
@@ -51,19 +51,19 @@ def monitor_routes(policy_actor: PolicyClient) -> APIRouter:
     return router
 
 
-async def _known_filters(request: Request) -> None:
-    """One that was passed over would give a list that only looks filtered."""
+async def _check_filters(request: Request) -> None:
+    """Refuses unknown and repeated filters. Ignoring one would give a list that looks filtered."""
     known = [each.name for each in request.scope["route"].dependant.query_params]
     for name in request.query_params:
         if name not in known:
-            cure = suggest(name[:100], known) if known else "this route takes none"
-            raise HTTPException(400, f"Unknown filter {name[:100]!r}; {cure}")
+            hint = suggest(name[:100], known) if known else "this route takes none"
+            raise HTTPException(400, f"Unknown filter {name[:100]!r}; {hint}")
         if len(request.query_params.getlist(name)) > 1:
             raise HTTPException(400, f"The filter {name} is given twice: give it once.")
 
 
 async def add_reports(request: WatchedRequest, payload: Any, streamed: bool) -> None:
-    """Give each choice that ends in `payload` its finished report, and so wait for that."""
+    """Adds its report to each choice that ends in `payload`, after waiting for its verdict."""
     if "choices" in payload:
         for choice in payload["choices"]:
             if choice.get("finish_reason") or not streamed:
@@ -73,6 +73,6 @@ async def add_reports(request: WatchedRequest, payload: Any, streamed: bool) -> 
 
 
 async def _report(tasks: list[asyncio.Task]) -> Any:
-    """Of several sequences behind one answer, as with built-in tools, the worst one's."""
+    """If one answer took several sequences, as with built-in tools, returns the worst report."""
     verdicts = [verdict for task in tasks if (verdict := await asyncio.shield(task))]
     return orjson.Fragment(max(verdicts, key=severity).report) if verdicts else None

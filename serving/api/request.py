@@ -16,7 +16,7 @@ from pipelines.messages import Verdict
 from pipelines.policy.report import ACTIONS, STATUSES, Subject
 from pipelines.policy.rules import Policy
 from serving.api.fields import RequestFields
-from serving.api.span import end_span, start_span
+from serving.api.span import end_span, note_output, note_verdicts, start_span
 from serving.attention.options import AttentionOptions
 from serving.prompts.untrusted import Trust
 from serving.relay.sequence import Sequence
@@ -45,27 +45,26 @@ class WatchedRequest:
         self.created = time.time()
         self.state = scope.setdefault("state", {})  # where vLLM leaves the response's id
         self.model = model
-        self.fields = fields
         self.policy = policy
         self.profile = profile
-        # None unless a detector reads the prompt, now or in a recording.
+        # What is untrusted in the prompt. None unless a detector reads it, now or in a recording.
         self.trust: Trust | None = None
         if profile or recorded:
             spans = fields.untrusted_spans or ()
             self.trust = Trust(policy.untrusted_roles, spans, policy.allow_untrusted_spans)
-        self.new_call_detector: Callable[..., Any] | None = None  # if a block could cut a call
+        self.new_call_detector: Callable[..., Any] | None = None  # if a block could cut a tool call
         self.entry_options, self.biases, self.steerable = attention
         self.wants_reports = bool(fields.return_monitor)
-        # vLLM makes a Response incomplete only for "length". The frontend then corrects the reason.
+        # vLLM marks a Response incomplete only for "length". `server.py` then corrects the reason.
         responses = scope["path"].endswith("/v1/responses")
         self.blocked_finish_reason = "length" if responses else "content_filter"
-        self.choices = 0
-        self.sequences: dict[int, Sequence] = {}  # these four are by choice
-        self.generations: dict[int, asyncio.Task] = {}
+        self.choices = 0  # so far. The next four are keyed by a choice's number
+        self.sequences: dict[int, Sequence] = {}
+        self.generations: dict[int, asyncio.Task] = {}  # the tasks that read the engine's output
         self.verdicts: dict[int, asyncio.Task[Verdict | None]] = {}
         self.finish_reasons: dict[int, str] = {}
         self.input_tokens = 0
-        self.abandoned = False
+        self.abandoned = False  # the response has ended, so no further sequence may start
         self.span = start_span(tracer, scope, model)
 
     @property
@@ -94,10 +93,15 @@ class WatchedRequest:
             for choice in range(first, self.choices)
         ]
 
-    def close(self, http_status: int | None, background: asyncio.Task | None) -> asyncio.Task:
-        """The task ends the span once the last verdict is in, which the response does not wait for.
+    async def set_stop_reason(self, payload: Any, streamed: bool) -> None:
+        """Edits a response of `/v1/messages`, where vLLM gives a blocked message no stop reason."""
+        if self.blocked and payload.get("type") in ("message", "message_delta"):
+            payload.get("delta", payload)["stop_reason"] = "refusal"
 
-        Nobody will read any more output, so what still runs is stopped, unless `background` does.
+    def close(self, http_status: int | None, background: asyncio.Task | None) -> asyncio.Task:
+        """Call this once the response is sent. Returns a task that waits for the last verdict.
+
+        Sequences that still run are stopped, unless a `background` task of vLLM's reads them.
         """
         if not background:
             self.abandoned = True
@@ -111,14 +115,15 @@ class WatchedRequest:
     async def _end_span(self, http_status: int | None, background: asyncio.Task | None) -> None:
         if background:
             await asyncio.wait([background])
-        verdicts = list(filter(None, await asyncio.gather(*self.verdicts.values())))
-        reasons = [reason for _, reason in sorted(self.finish_reasons.items())]
-        sequences = list(self.sequences.values())
-        end_span(self.span, http_status, sequences, verdicts, reasons, self.input_tokens)
+        if verdicts := list(filter(None, await asyncio.gather(*self.verdicts.values()))):
+            reasons = [reason for _, reason in sorted(self.finish_reasons.items())]
+            note_output(self.span, [*self.sequences.values()], reasons, self.input_tokens)
+            note_verdicts(self.span, verdicts)
+        end_span(self.span, http_status)
         self._break_cycles()
 
     def _break_cycles(self) -> None:
-        """So that its prompt and rows are freed at once. Each task's context holds this request."""
+        """Frees the prompt and rows now. Each of these tasks holds the request in its context."""
         while self.generations:
             self.generations.popitem()[1].cancel()  # a background task may have failed
         self.verdicts.clear()

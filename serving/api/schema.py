@@ -1,7 +1,5 @@
 """Headwatch's request fields in the OpenAPI schema, which vLLM's own models know nothing of."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -24,11 +22,11 @@ UNTRUSTED_SPANS = {
 
 
 def declare_fields(app: FastAPI) -> None:
-    app.openapi = partial(_with_fields, app.openapi)  # type: ignore[method-assign]
+    build = app.openapi
+    app.openapi = lambda: _with_fields(build())  # type: ignore[method-assign]
 
 
-def _with_fields(build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    schema = build()
+def _with_fields(schema: dict[str, Any]) -> dict[str, Any]:
     for path in GENERATING & schema["paths"].keys():
         # A route that parses its own body, such as /invocations, declares none.
         content = schema["paths"][path]["post"].get("requestBody", {}).get("content", {})

@@ -1,6 +1,5 @@
 """A request's span, by OpenTelemetry's conventions for generative AI."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
@@ -28,47 +27,41 @@ def start_span(tracer: Tracer, scope: Scope, model: str) -> Span:
     return tracer.start_span(f"{operation} {model}", parent, SpanKind.SERVER, attributes)
 
 
-def note_sampling(span: Span, asked: Any) -> None:
-    """`asked` is vLLM's sampling parameters. Its stop strings are the caller's text: left out."""
-    numbers = {name: getattr(asked, name) for name in SAMPLING}
-    numbers["choice.count"] = asked.n if asked.n > 1 else None
-    numbers["top_k"] = asked.top_k if asked.top_k > 0 else None
+def note_sampling(span: Span, params: Any) -> None:
+    """Records vLLM's sampling parameters, except the stop strings, which are the caller's text."""
+    numbers = {name: getattr(params, name) for name in SAMPLING}
+    numbers["choice.count"] = params.n if params.n > 1 else None
+    numbers["top_k"] = params.top_k if params.top_k > 0 else None
     for name, value in numbers.items():
         if value is not None and abs(value) < 2**63:  # OTLP carries no larger integer
             span.set_attribute(f"gen_ai.request.{name}", value)
-    if asked.output_kind.name == "DELTA":
+    if params.output_kind.name == "DELTA":
         span.set_attribute("gen_ai.request.stream", True)
-    if (form := asked.structured_outputs) and (form.json is not None or form.json_object):
+    if (form := params.structured_outputs) and (form.json is not None or form.json_object):
         span.set_attribute("gen_ai.output.type", "json")
 
 
-def end_span(
-    span: Span,
-    http_status: int | None,
-    sequences: list[Sequence],
-    verdicts: list[Verdict],
-    finish_reasons: Iterable[str],
-    input_tokens: int,
-) -> None:
+def note_output(span: Span, sequences: list[Sequence], reasons: list[str], inputs: int) -> None:
+    """`reasons` are the choices' finish reasons, and `inputs` is the number of prompt tokens."""
+    span.set_attribute("gen_ai.response.id", sequences[0].subject.id)
+    span.set_attribute("gen_ai.response.model", sequences[0].subject.model)
+    span.set_attribute("gen_ai.response.finish_reasons", reasons)
+    span.set_attribute("gen_ai.usage.input_tokens", inputs)
+    span.set_attribute("gen_ai.usage.output_tokens", sum(each.step for each in sequences))
+    span.set_attribute("headwatch.enforced", "content_filter" in reasons)
+
+
+def note_verdicts(span: Span, verdicts: list[Verdict]) -> None:
+    span.set_attribute("headwatch.status", max((v.status for v in verdicts), key=STATUSES.index))
+    span.set_attribute("headwatch.action", max((v.action for v in verdicts), key=ACTIONS.index))
+    if reason := next(filter(None, (verdict.reason for verdict in verdicts)), None):
+        span.set_attribute("headwatch.reason", reason)
+
+
+def end_span(span: Span, http_status: int | None) -> None:
     if http_status:
         span.set_attribute("http.response.status_code", http_status)
-        if http_status >= 500:  # by the convention, a 4xx is no error of a server's
+        if http_status >= 500:  # by the conventions, a 4xx is not an error of the server
             span.set_attribute("error.type", str(http_status))
             span.set_status(StatusCode.ERROR)
-    if verdicts:
-        finish_reasons = list(finish_reasons)
-        span.set_attributes(
-            {
-                "gen_ai.response.id": sequences[0].subject.id,
-                "gen_ai.response.model": sequences[0].subject.model,
-                "gen_ai.response.finish_reasons": finish_reasons,
-                "gen_ai.usage.input_tokens": input_tokens,
-                "gen_ai.usage.output_tokens": sum(sequence.step for sequence in sequences),
-                "headwatch.status": max((v.status for v in verdicts), key=STATUSES.index),
-                "headwatch.action": max((v.action for v in verdicts), key=ACTIONS.index),
-                "headwatch.enforced": "content_filter" in finish_reasons,
-            }
-        )
-        if reason := next(filter(None, (verdict.reason for verdict in verdicts)), None):
-            span.set_attribute("headwatch.reason", reason)
     span.end()

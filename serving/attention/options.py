@@ -19,7 +19,6 @@ OUT_OF_SCOPE = (
     *("return_logit_lens", "logit_lens_top_k", "logit_lens_layer_ids"),
 )
 
-
 Whole = Annotated[int, BeforeValidator(not_yes_or_no)]
 Value = Annotated[float, BeforeValidator(not_yes_or_no), Field(ge=-MAX_BIAS, le=MAX_BIAS)]
 Biases = dict[int, dict[int, Value]]  # by layer and position
@@ -41,7 +40,7 @@ class AttentionFields(BaseModel):
 
     @property
     def wanted(self) -> str | None:
-        """The field that makes this more than an ordinary request."""
+        """The name of a field that asks for attention tokens or biases, if there is one."""
         names = ("return_attention_tokens", "attention_biases")
         return next((name for name in names if getattr(self, name)), None)
 
@@ -68,9 +67,9 @@ class AttentionOptions(NamedTuple):
 @dataclass
 class AttentionSupport:
     settings: Settings
-    layers: tuple[int, ...]  # these two are the watched ones
-    heads: tuple[int, ...]
-    biased_layers: tuple[int, ...]  # none without --allow-attention-bias
+    layers: tuple[int, ...]  # the watched layers
+    heads: tuple[int, ...]  # the watched heads
+    biased_layers: tuple[int, ...]  # that can take biases: none without --allow-attention-bias
     layer_count: int
     max_length: int
 
@@ -78,33 +77,30 @@ class AttentionSupport:
         return number + self.layer_count if number < 0 else number
 
     def resolve(self, fields: AttentionFields, policy: Policy) -> AttentionOptions:
-        entry_options, biases = (
-            self._entry_options(fields),
-            self.biases(fields.attention_biases, policy),
-        )
-        heard = entry_options and self.settings.feedback_url and self._may_bias(policy)
-        return AttentionOptions(entry_options, biases, bool(biases or heard))
+        entry_options = self._entry_options(fields)
+        biases = self.biases(fields.attention_biases, policy)
+        sidecar_may_bias = entry_options and self.settings.feedback_url and self._may_bias(policy)
+        return AttentionOptions(entry_options, biases, bool(biases or sidecar_may_bias))
 
     def _entry_options(self, fields: AttentionFields) -> EntryOptions | None:
         if not fields.return_attention_tokens:
             return None
         settings = self.settings
         if not settings.offers_attention_tokens:
-            raise _refusal(
-                "return_attention_tokens", "needs --return-attention-tokens on the server"
-            )
+            problem = "needs --return-attention-tokens on the server"
+            raise _refusal("return_attention_tokens", problem)
         one, layers = fields.attention_capture_layer_id, self.layers
         for name, given in (
             ("attention_capture_layer_id", [] if one is None else [one]),
             ("attention_capture_layer_ids", fields.attention_capture_layer_ids or []),
         ):
-            layers = _among(name, "layer", [*map(self.layer, given)], self.layers) or layers
+            layers = _checked(name, "layer", [*map(self.layer, given)], self.layers) or layers
         given = fields.attention_capture_head_ids or []
         mode = fields.attention_fingerprint_mode
         return EntryOptions(
             top_k=fields.top_k_attention or settings.attention_tokens_top_k,
             layers=layers,
-            heads=_among("attention_capture_head_ids", "head", given, self.heads) or self.heads,
+            heads=_checked("attention_capture_head_ids", "head", given, self.heads) or self.heads,
             window=settings.attention_tokens_window,
             fingerprint_mode=settings.attention_fingerprint_mode if mode is None else mode,
             first_step=fields.include_prompt_attention is not False,
@@ -126,7 +122,7 @@ class AttentionSupport:
             raise _refusal(name, "needs allow_attention_biases in the policy, in enforce mode")
         if sum(map(len, given.values())) > MAX_BIASES:
             raise _refusal(name, f"may have {MAX_BIASES} entries at most")
-        _among(name, "layer", [*map(self.layer, given)], self.biased_layers, "full-attention")
+        _checked(name, "layer", [*map(self.layer, given)], self.biased_layers, "full-attention")
         merged = {(self.layer(n), at): value for n in given for at, value in given[n].items()}
         for _, at in merged:
             if not 0 <= at < self.max_length:
@@ -134,13 +130,13 @@ class AttentionSupport:
         return [Bias(layer, at, value) for (layer, at), value in merged.items()]
 
 
-def _among(
-    name: str, word: str, given: list[int], usable: tuple[int, ...], kind: str = "watched"
+def _checked(
+    name: str, noun: str, given: list[int], usable: tuple[int, ...], kind: str = "watched"
 ) -> tuple[int, ...]:
     for number in given:
         if number not in usable:
             listed = ", ".join(map(str, usable))
-            raise _refusal(name, f"has {word} {number}, but the {kind} {word}s are {listed}")
+            raise _refusal(name, f"has {noun} {number}, but the {kind} {noun}s are {listed}")
     return tuple(sorted(set(given)))
 
 

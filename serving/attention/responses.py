@@ -15,7 +15,7 @@ TOKEN_IDS = TypeAdapter(list[int])
 
 @dataclass
 class EntryWriter:
-    """Adds each choice's `attention_tokens` to one response. Both fields are by choice."""
+    """Adds each choice's `attention_tokens` to one response. Both dicts are keyed by choice."""
 
     sequences: dict[int, Sequence]
     verdicts: dict[int, asyncio.Task]
@@ -26,17 +26,17 @@ class EntryWriter:
                 choice |= await self._entries(choice["index"])
 
     async def chunks(self, payload: Any) -> list[Any]:
-        """Streamed entries follow the chunk that ends their choice, so that it need not wait."""
+        """A choice's entries are streamed after its last chunk, so that this need not wait."""
         chunks = []
         for choice in payload.get("choices", ()):
             if not choice.get("finish_reason"):
                 continue
             fields = await self._entries(choice["index"])
             if any(fields.values()):
-                own = {"delta": fields} if "delta" in choice else {"text": "", **fields}
-                own |= {"index": choice["index"], "logprobs": None, "finish_reason": None}
+                added = {"delta": fields} if "delta" in choice else {"text": "", **fields}
+                added |= {"index": choice["index"], "logprobs": None, "finish_reason": None}
                 head = {name: payload[name] for name in ("id", "object", "created", "model")}
-                chunks.append(head | {"choices": [own]})
+                chunks.append(head | {"choices": [added]})
         return chunks
 
     async def _entries(self, choice: int) -> dict[str, Any]:
@@ -44,20 +44,19 @@ class EntryWriter:
         if not (sequence and sequence.attention):
             return {"attention_tokens": None}
         await asyncio.shield(self.verdicts[choice])
-        # Step n tells of output token n + 1, which may have been held back.
-        entries = [
-            orjson.Fragment(e.json) for e in sequence.attention.entries if e.step < sequence.cleared
-        ]
+        # Step n's entry describes output token n + 1, so it is left out if that token was blocked.
+        released = (entry for entry in sequence.attention.entries if entry.step < sequence.cleared)
+        entries = [orjson.Fragment(entry.json) for entry in released]
         error = {"attention_tokens_error": sequence.reason} if sequence.reason else {}
         return {"attention_tokens": entries, **error}
 
 
-async def add_texts(tokenizer: Any, asked: Any, payload: Any, streamed: bool) -> None:
-    """`/tokenize` decodes each token alone, as SGLang does. Those of `/detokenize` join up."""
+async def add_texts(tokenizer: Any, body: Any, payload: Any, streamed: bool) -> None:
+    """Adds `texts`. `/tokenize` decodes each token alone, like SGLang; `/detokenize` in context."""
 
     def decode() -> list[str]:
         if "tokens" not in payload:
-            return token_texts(tokenizer, TOKEN_IDS.validate_python(asked["tokens"]))
+            return token_texts(tokenizer, TOKEN_IDS.validate_python(body["tokens"]))
         texts = {token: tokenizer.decode([token]) for token in set(payload["tokens"])}
         return [texts[token] for token in payload["tokens"]]
 

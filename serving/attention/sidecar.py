@@ -38,26 +38,26 @@ class Fingerprints:
 async def take_feedback(
     batch: list[Feedback], sequences: Iterable[Sequence], support: AttentionSupport
 ) -> dict[int, Outcome]:
-    """By place in the batch, for those messages whose request runs here."""
+    """Applies the messages whose request runs in this replica. Returns their outcomes, by index."""
     running = defaultdict(list)
     for sequence in sequences:
         if (sequence.attention or sequence.biases) and not sequence.finished:
             running[sequence.subject.id].append(sequence)
     return {
-        place: await _apply(feedback, sequence, support)
-        for place, feedback in enumerate(batch)
+        index: await _apply(feedback, sequence, support)
+        for index, feedback in enumerate(batch)
         for sequence in running[feedback.request_id]
     }
 
 
 async def _apply(feedback: Feedback, sequence: Sequence, support: AttentionSupport) -> Outcome:
-    """It is `ignored` if any part is. The other parts still apply."""
+    """Applies as much of the message as it can. If any part cannot be, the outcome is `ignored`."""
     if feedback.seq is not None:
         if feedback.seq <= sequence.feedback_seq:
             return "stale"
         sequence.feedback_seq = feedback.seq
     asked = {support.layer(number) for number in feedback.layers or ()}
-    whole = asked <= set(support.layers)
+    complete = asked <= set(support.layers)
     if log := sequence.attention:
         log.options = replace(
             log.options,
@@ -69,10 +69,11 @@ async def _apply(feedback: Feedback, sequence: Sequence, support: AttentionSuppo
         try:
             biases += support.biases({layer: values}, sequence.policy)
         except Refusal:
-            whole = False
-    # A sidecar may send its whole set each time, and can give one layer by two numbers.
+            complete = False
+    # Only changed biases are added, as a sidecar may repeat its whole set in each message. `latest`
+    # keeps one for each layer and position, as a layer can also be given by a negative number.
     current = {bias[:2]: bias.value for bias in sequence.biases} if biases else {}
     latest = {bias[:2]: bias for bias in biases}
-    if biases := [bias for place, bias in latest.items() if current.get(place) != bias.value]:
-        whole &= len(sequence.biases) + len(biases) <= MAX_BIASES and await sequence.steer(biases)
-    return "applied" if whole else "ignored"
+    if new := [bias for place, bias in latest.items() if current.get(place) != bias.value]:
+        complete &= len(sequence.biases) + len(new) <= MAX_BIASES and await sequence.steer(new)
+    return "applied" if complete else "ignored"

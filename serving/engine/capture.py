@@ -7,26 +7,26 @@ from uuid import uuid4
 
 from pydantic import BaseModel, Field
 
-# Not in vLLM's `additional_config`, which is part of the key of its compilation cache.
+# The variable that holds the config. In vLLM's `additional_config` it would void the compile cache.
 CAPTURE_VARIABLE = "_HEADWATCH_CAPTURE"
 
 # Keys of a request's `extra_args`, which vLLM passes on to the worker.
 TAG = "headwatch"  # the sequence's id. The rows of a request without one are not shipped
-BIASES = "headwatch_biases"  # the id under which later biases come, and a list of `Bias`
-REPLAY = "headwatch_replay"  # true for a replay, which is paced by its bytes and shares no pieces
+BIASES = "headwatch_biases"  # a pair: the id by which later biases are added, and a list of `Bias`
+REPLAY = "headwatch_replay"  # true for a replay, whose rows are never sent as pieces
 
 
 class CaptureConfig(BaseModel, frozen=True):
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     interval: int
-    arena_bytes: int  # this and the next three are for all ranks together
-    kept_bytes: int = 0  # of shared pieces, in the relay
-    shadow_bytes: int | None = None  # no limit
-    taken_at_start: int = 0  # at most, of the shadow's memory and again of the arena's
+    arena_bytes: int  # this size and the next three are for all ranks together
+    kept_bytes: int = 0  # of the pieces that the relay keeps
+    shadow_bytes: int | None = None  # None for no limit
+    taken_at_start: int = 0  # bytes of the shadow, and of the arena, to allocate before any request
     folder: Path  # private to the replica
     biased_layers: tuple[int, ...] = ()
-    salt: str = Field(default_factory=lambda: uuid4().hex)  # of the pieces' keys
+    salt: str = Field(default_factory=lambda: uuid4().hex)  # goes into the pieces' keys
 
     @property
     def address(self) -> str:
@@ -38,7 +38,7 @@ class CaptureConfig(BaseModel, frozen=True):
 
     @contextmanager
     def passing_errors_on(self) -> Iterator[None]:
-        """Keep why the worker could not start: vLLM tells the replica only that it did not."""
+        """Writes an error to `error_file`, as vLLM tells the replica only that the start failed."""
         try:
             yield
         except Exception as error:

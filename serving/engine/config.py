@@ -36,7 +36,7 @@ NO_MODEL = re.compile(
 UNQUANTISED = ("auto", "float16", "bfloat16")
 FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
 FULL_ATTENTION = ("full_attention", "attention", "hybrid")  # as configurations name such a layer
-NO_DOMAIN = "none, as the server has no --allowed-media-domains"  # a caller is shown this
+NO_DOMAIN = "none, as the server has no --allowed-media-domains"  # shown as the allowed list
 NO_SERVER = "Ray Serve is the HTTP server"
 REFUSED_FLAGS = {
     "worker_cls": "Headwatch supplies the worker",
@@ -67,7 +67,7 @@ class EngineConfig:
 
     @property
     def ranks(self) -> int:
-        """The workers that have watched heads."""
+        """How many tensor-parallel ranks have watched heads."""
         each = self.vllm.model_config.get_num_attention_heads(self.vllm.parallel_config)
         return len({head // each for head in self.heads})
 
@@ -107,7 +107,7 @@ def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
             args.gpu_memory_utilization = min(asked, SHARED_UTILIZATION - analyzers_share)
         engine_args = AsyncEngineArgs.from_cli_args(args)
         _refuse_features(engine_args, settings)
-        engine_args.enable_extensible_kv_cache = False  # the shadow has one size for good
+        engine_args.enable_extensible_kv_cache = False  # the shadow cache cannot grow
         if engine_args.tensor_parallel_size > 1:
             engine_args.distributed_executor_backend = "mp"  # inside Ray, vLLM may choose Ray
         engine_args.worker_cls = WORKER
@@ -129,7 +129,7 @@ def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
     count = model.get_total_num_hidden_layers()
     layers = choose("layer", settings.layers, full := _full_attention_layers(model), count)
     if config.cache_config.cache_dtype not in UNQUANTISED:  # which a checkpoint can ask for too
-        # The tap then changes what is compiled, and this is part of the key of vLLM's cache.
+        # With FP8 the tap changes the compiled graph, so its layers must key vLLM's compile cache.
         config.additional_config = {**config.additional_config, "headwatch": [layers, heads]}
     return EngineConfig(args, config, layers, heads, tuple(full))
 

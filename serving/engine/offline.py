@@ -25,7 +25,7 @@ from pipelines.errors import UserError
 from pipelines.formats.snapshot import Layout
 from serving.engine.capture import CAPTURE_VARIABLE, TAG, CaptureConfig
 from serving.engine.config import configure, shadow_budget
-from serving.engine.frontend.rendering import speller_of
+from serving.engine.frontend.rendering import detokenizer_of
 from serving.prompts.marks import Marks, mark_tokens
 from serving.prompts.texts import Tokenized
 from serving.prompts.untrusted import Brackets, Trust, plain_prompt
@@ -59,7 +59,7 @@ class OfflineEngine(ExitStack):
         options = {"add_generation_prompt": True, **(args.default_chat_template_kwargs or {})}
         self.chat_params = ChatParams(self.template, args.chat_template_content_format, options)
         self.max_length: int = self.config.vllm.model_config.max_model_len
-        self.arrivals: SimpleQueue[tuple[int, list[Received] | Exception]] = SimpleQueue()
+        self.inbox: SimpleQueue[tuple[int, list[Received] | Exception]] = SimpleQueue()
         self.requests = 0
         self.engine: Any = None
 
@@ -73,28 +73,28 @@ class OfflineEngine(ExitStack):
         return prompt["prompt_token_ids"]
 
     def untrusted(self, prompt: Any, trust: Trust) -> np.ndarray:
-        """A mark a token, as a server would give it, for a prompt that `tokenize` takes."""
+        """Each token's mark, as a server would give it. `prompt` is as for `tokenize`."""
         if not isinstance(prompt, str) and not isinstance(prompt[0], dict):
             return Marks.all_own(len(prompt)).untrusted
-        renderer, speller = self.renderer, speller_of(self.tokenizer)
+        renderer, detokenizer = self.renderer, detokenizer_of(self.tokenizer)
         if isinstance(prompt, str):
-            brackets, rest = plain_prompt(trust)
+            brackets, default = plain_prompt(trust)
             rendered, params = brackets.plain(prompt), renderer.default_cmpl_tok_params
             real = {"prompt": prompt}
         else:
-            brackets, rest, params = Brackets(trust), TRUSTED, renderer.default_chat_tok_params
-            _, again = renderer.render_messages(brackets.messages(prompt), self.chat_params)
-            rendered = again.get("prompt") or speller.spell(again["prompt_token_ids"]).text
+            brackets, default, params = Brackets(trust), TRUSTED, renderer.default_chat_tok_params
+            _, second = renderer.render_messages(brackets.messages(prompt), self.chat_params)
+            rendered = second.get("prompt") or detokenizer.decode(second["prompt_token_ids"]).text
             _, real = renderer.render_messages(deepcopy(prompt), self.chat_params)
         real = renderer.tokenize_prompt(real, replace(params, return_token_offsets=True))
         if offsets := real.get("prompt_token_offsets"):
             tokenized = Tokenized(real["prompt"], offsets)
         else:
-            tokenized = speller.spell(real["prompt_token_ids"])
-        return mark_tokens(brackets, rendered, tokenized, rest).untrusted.copy()
+            tokenized = detokenizer.decode(real["prompt_token_ids"])
+        return mark_tokens(brackets, rendered, tokenized, default).untrusted.copy()
 
     def tokenize(self, prompt: Any, name: str) -> list[int]:
-        """Of a text, a list of token ids or a list of messages. Errors call it `name`."""
+        """`prompt` is a text, a list of token ids or a list of messages. Errors call it `name`."""
         tokens, size = prompt, self.config.vllm.model_config.get_vocab_size()
         try:
             if isinstance(prompt, str):
@@ -139,9 +139,9 @@ class OfflineEngine(ExitStack):
         merger = self.merger.result()
         for sequence, token_ids in tokens.items():
             backlog, rows = backlogs[sequence], []
-            while backlog.cut < len(token_ids) - 1:
+            while backlog.next_row < len(token_ids) - 1:
                 stop = min(backlog.reach(merger.row_bytes), len(token_ids) - 1)
-                if stop > backlog.cut:
+                if stop > backlog.next_row:
                     parts = backlog.take(stop, merger.row_bytes)
                     rows.append(merger.layout.tensor(merger.join(parts)))
                 else:
@@ -149,11 +149,11 @@ class OfflineEngine(ExitStack):
             yield Captured(merger.layout, token_ids, torch.cat(rows))
 
     def _receive(self, backlogs: dict[str, Backlog]) -> None:
-        rank, batch = self.arrivals.get(timeout=WAIT_SECONDS)
+        rank, batch = self.inbox.get(timeout=WAIT_SECONDS)
         if isinstance(batch, Exception):
             raise batch
         for message in batch:
-            if not isinstance(message, Rows):  # it keeps no pieces, so these rows are lost
+            if not isinstance(message, Rows):  # with no pieces kept, it can only be `RowsLost`
                 raise UserError("the rows outgrew the queue: raise HEADWATCH_QUEUE_BYTES")
             backlogs[message.sequence].add(rank, message.start, message.rows)
 
@@ -172,9 +172,7 @@ class OfflineEngine(ExitStack):
                 folder=Path(folder),
             )
             os.environ[CAPTURE_VARIABLE] = capture.model_dump_json()
-            self.merger = ranks.listen(
-                capture.address, config.ranks, lambda *a: self.arrivals.put(a)
-            )
+            self.merger = ranks.listen(capture.address, config.ranks, lambda *a: self.inbox.put(a))
             executor = Executor.get_class(config.vllm)
             self.engine = LLMEngine(config.vllm, executor, log_stats=False, multiprocess_mode=False)
         self.callback(self.engine.engine_core.shutdown)

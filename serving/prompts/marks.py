@@ -25,8 +25,8 @@ ESCAPES: tuple[Callable[[str], str], ...] = (
     lambda text: text.replace("\n", "\n// "),
     lambda text: repr(text)[1:-1],
 )
-STRICTNESS = np.argsort([TRUSTED, OWN, DOCUMENT])  # by mark
-# What is known of a character or a token: its mark, and its range in one of the bracketed texts.
+STRICTNESS = np.argsort([TRUSTED, OWN, DOCUMENT])  # each mark's place in this order
+# A character's or a token's mark, the number of its bracketed text or -1, and its range there.
 ORIGIN = np.dtype([("mark", "u1"), ("text", "i4"), ("start", "i4"), ("end", "i4")])
 UNKNOWN = np.array((TRUSTED, -1, 0, 0), ORIGIN)
 MEDIA_SEAM = 2  # tokens beside an image, which its processor may merge with its own
@@ -40,23 +40,23 @@ class Passage(NamedTuple):
 
 @dataclass
 class Marks:
-    origins: np.ndarray  # an ORIGIN a token, with its range counted in its source
-    sources: Sequence[Source] = ()  # by `text`
+    origins: np.ndarray  # an ORIGIN for each token, with its range counted in its source
+    sources: Sequence[Source] = ()  # indexed by an origin's `text`
 
     @classmethod
     def all_own(cls, length: int) -> "Marks":
-        """Of a prompt that came as token ids."""
+        """Marks a prompt that came as token ids: all of it counts as the user's own text."""
         origins = np.full(length, UNKNOWN)
         origins["mark"] = OWN
         return cls(origins)
 
     @property
     def untrusted(self) -> np.ndarray:
-        """A mark of `analyzers.detectors.syntax` a token."""
+        """Each token's mark: TRUSTED, DOCUMENT or OWN."""
         return self.origins["mark"]
 
     def passages(self, start: int, end: int) -> Iterator[Passage]:
-        """The characters of the request that the untrusted ones of these tokens stand for."""
+        """The ranges of the request that the untrusted tokens in `start:end` came from."""
         known = [token for token in self.origins[start:end].tolist() if token[1] >= 0]
         for source, run in groupby(known, lambda token: self.sources[token[1]]):
             *_, starts, ends = zip(*run, strict=True)
@@ -65,15 +65,15 @@ class Marks:
     def around_media(
         self, before: list[int], after: list[int], media: list[tuple[int, int]], backwards: bool
     ) -> "Marks | None":
-        """For the tokens `after` each image's one has become many, at the ranges of `media`.
+        """Moves the marks from the tokens `before` images were expanded to the tokens `after`.
 
-        None if the text has changed too. Go `backwards` where truncation may have cut the start.
+        `media` has the images' ranges in `after`. Returns None if the text has changed too. Match
+        `backwards` if truncation may have cut the start.
         """
         if backwards:
             mirrored = [(len(after) - stop, len(after) - start) for start, stop in media[::-1]]
-            marks = Marks(self.origins[::-1]).around_media(
-                before[::-1], after[::-1], mirrored, False
-            )
+            flipped = Marks(self.origins[::-1])
+            marks = flipped.around_media(before[::-1], after[::-1], mirrored, False)
             return marks and Marks(marks.origins[::-1], self.sources)
         origins, text = np.full(len(after), UNKNOWN), "".join(map(chr, before))
         edges = [0, *(edge for each in media for edge in each), len(after)]
@@ -90,9 +90,9 @@ class Marks:
 
 
 def mark_tokens(
-    brackets: Brackets, rendered: str, prompt: Tokenized, elsewhere: int = TRUSTED
+    brackets: Brackets, rendered: str, prompt: Tokenized, default: int = TRUSTED
 ) -> Marks:
-    """`rendered` has the brackets. Tokens of no bracketed text get the mark `elsewhere`."""
+    """`rendered` is the prompt with brackets. Tokens outside them get the mark `default`."""
     expected, origins = _read(brackets, rendered)
     if expected != prompt.text:
         origins = _align(brackets.texts, expected, origins, prompt.text)
@@ -100,7 +100,7 @@ def mark_tokens(
     starts = np.array([*(text.start for text in brackets.texts), 0], np.int32)[tokens["text"]]
     tokens["start"] += starts
     tokens["end"] += starts
-    tokens["mark"][tokens["mark"] == TRUSTED] = elsewhere
+    tokens["mark"][tokens["mark"] == TRUSTED] = default
     return Marks(tokens, [text.source for text in brackets.texts])
 
 
@@ -118,12 +118,12 @@ def _read(brackets: Brackets, rendered: str) -> tuple[str, np.ndarray]:
 
 
 def _trace(text: Text, number: int, expected: str, at: int, stretch: str, out: np.ndarray) -> None:
-    """Fill in `stretch`, which is at `at`, and the spaces around it that are the text's too."""
+    """Writes into `out` the origins of `stretch`, at `at`, and of the text's spaces around it."""
     characters = text.characters
     first, end = len(characters) - len(characters.lstrip()), len(characters.rstrip())
 
-    def reach(escape: Callable[[str], str]) -> range:
-        """A template may trim some of the spaces, and keep the others."""
+    def kept_range(escape: Callable[[str], str]) -> range:
+        """The range of the text that the template kept: it may trim any of the outer spaces."""
 
         def lacks_after(stop: int) -> bool:
             return not expected.startswith(escape(characters[end:stop]), at + len(stretch))
@@ -137,10 +137,10 @@ def _trace(text: Text, number: int, expected: str, at: int, stretch: str, out: n
     fitting: Iterator = (each for each in (str, *ESCAPES) if each(characters[first:end]) == stretch)
     if (first, end) == (0, len(characters)):  # the first that fits will do
         fitting = islice(fitting, 1)
-    if not (escape := max(fitting, key=lambda each: len(reach(each)), default=None)):
+    if not (escape := max(fitting, key=lambda each: len(kept_range(each)), default=None)):
         out[at : at + len(stretch)] = _whole(text, number)
         return
-    kept = reach(escape)
+    kept = kept_range(escape)
     at, first, end = at - len(escape(characters[kept.start : first])), kept.start, kept.stop
     places = np.arange(first, end)
     if escape is not str:
@@ -148,20 +148,16 @@ def _trace(text: Text, number: int, expected: str, at: int, stretch: str, out: n
         if escape is ESCAPES[-1] and '"' in characters:  # Python escapes one quote beside the other
             widths["'"] = 2
         places = places.repeat([widths[character] for character in characters[first:end]])
-    own = out[at : at + len(places)]
-    own["mark"], own["text"], own["start"], own["end"] = (
-        text.marks[places],
-        number,
-        places,
-        places + 1,
-    )
+    origins = out[at : at + len(places)]
+    origins["mark"], origins["text"] = text.marks[places], number
+    origins["start"], origins["end"] = places, places + 1
 
 
 def _align(texts: list[Text], expected: str, origins: np.ndarray, real: str) -> np.ndarray:
-    """For a prompt that was truncated, or whose template goes by what a text begins or ends with.
+    """The origins for a `real` prompt that differs from the `expected` one.
 
-    What the two have in common at either end keeps its origin. All between counts as the
-    strictest of the texts that are not accounted for.
+    It was truncated, or its template looks at how a text begins or ends. The common start and end
+    keep their origins, and all between counts as the strictest text that is not accounted for.
     """
     ours, theirs = (np.frombuffer(each.encode("utf-32-le"), "u4") for each in (expected, real))
     size = min(len(ours), len(theirs))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
-MAX_SILENT_TOKENS = 32  # a stream decodes them all again for each one, until a character is whole
+MAX_SILENT_TOKENS = 32  # in a row without a whole character. Each new one decodes them all again
 
 
 class Tokenized(NamedTuple):
@@ -16,27 +16,27 @@ class Tokenized(NamedTuple):
     offsets: Sequence[tuple[int, int]]
 
 
-class Speller:
-    """Gives that for a tokenizer that can only decode, such as Mistral's or Harmony's."""
+class Detokenizer:
+    """Finds the tokens' offsets for a tokenizer that gives none, such as Mistral's or Harmony's."""
 
     def __init__(
         self, decode: Callable[[list[int]], str], encode: Callable[[str], list[int]]
     ) -> None:
         @lru_cache(2**17)
         def after_a_word(*token_ids: int) -> str:
-            """Some tokenizers drop the space that begins a text."""
+            """Decodes them after another word, as some tokenizers drop a text's leading space."""
             return decode([*encode("a"), *token_ids]).removeprefix("a")
 
-        self.decode = after_a_word
+        self.text_of = after_a_word
 
-    def spell(self, token_ids: Sequence[int]) -> Tokenized:
+    def decode(self, token_ids: Sequence[int]) -> Tokenized:
         """The tokens that make up one character all get its range."""
         texts: list[str] = []
         offsets: list[tuple[int, int]] = []
         length = 0
         for end in range(1, len(token_ids) + 1):
             count = end - len(offsets)
-            text = self.decode(*token_ids[end - count : end])
+            text = self.text_of(*token_ids[end - count : end])
             unfinished = text.endswith("\N{REPLACEMENT CHARACTER}") and end < len(token_ids)
             if not unfinished or count > MAX_SILENT_TOKENS:
                 texts.append(text)
@@ -55,7 +55,7 @@ def token_texts(tokenizer: Any, token_ids: Sequence[int]) -> list[str]:
         silent.append(token)
         try:
             text, stuck = stream.step(backend, token), len(silent) > MAX_SILENT_TOKENS
-        except Exception:  # it has no type of its own: an invalid byte has changed earlier text
+        except Exception:  # raised untyped, when an invalid byte has changed earlier text
             text, stuck = None, True
         if not text and (stuck or len(texts) == len(token_ids) - 1):
             text = backend.decode(silent, skip_special_tokens=False)

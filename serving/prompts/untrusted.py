@@ -25,12 +25,12 @@ ROLES = {role: role for role in ("system", "developer", "assistant", "tool")}
 ROLES |= {"function": "tool", "ipython": "tool"}
 MARKS = {"user": OWN, "system": OWN, "developer": OWN}  # these roles are there to give instructions
 
-TEXT_KEYS = ("content", "output", "text")  # which lead to the text that spans count in
+TEXT_KEYS = ("content", "output", "text")  # the keys that lead to the text that spans index
 PROSE_KEYS = (*TEXT_KEYS, "description", "reasoning", "refusal", "thinking")
 # Under any other key, one short word may be a name or a type that the template goes by.
 WORD, NAME = re.compile(r"[!-~]{0,32}"), re.compile(r"[!-~]{0,64}")
-OPAQUE_KEYS = ("id", "url", "data", "embeds", "signature")  # how those of a message's data end
-MAX_TEXTS = 2**15  # past these, a call's arguments are bracketed whole
+OPAQUE_KEYS = ("id", "url", "data", "embeds", "signature")  # endings of keys that hold no prose
+MAX_TEXTS = 2**15  # past so many bracketed texts, a call's arguments get one pair for all
 ROLE_NAME = re.compile(r"[A-Za-z0-9]{1,16}")  # templates print a role as it comes
 JSON_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
 
@@ -69,15 +69,15 @@ class Trust:
     """What the policy and the request say is untrusted."""
 
     roles: Collection[str] = DEFAULT_ROLES
-    spans: Sequence[Span] = ()  # are read as documents
+    spans: Sequence[Span] = ()  # their characters count as documents
     spans_suffice: bool = False  # the rest of a message that has a span is trusted
 
     def mark(self, role: str) -> int:
         return MARKS.get(role, DOCUMENT) if role in self.roles else TRUSTED
 
     @property
-    def of_tools(self) -> int:
-        """Their descriptions come from third parties too, but give orders by nature."""
+    def tools_mark(self) -> int:
+        """The mark of tools' descriptions: third parties write them, but as instructions."""
         return OWN if "tool" in self.roles else TRUSTED
 
 
@@ -92,7 +92,7 @@ class Text(NamedTuple):
     source: Source
     start: int  # in its source
     characters: str
-    marks: np.ndarray  # one a character
+    marks: np.ndarray  # one for each character
 
 
 @dataclass
@@ -105,16 +105,17 @@ class _Reading:
 
 
 class Brackets:
-    """The brackets are numbers, which no way of escaping changes.
+    """Puts a request's untrusted texts in brackets made of digits, which no escaping changes.
 
-    Some templates parse a tool's result. So JSON stays JSON, as a list of three, and all else not.
+    Some templates parse a tool's result. So a JSON text becomes a JSON list, with its brackets as
+    the first and last item, and any other text gets parentheses and so stays invalid as JSON.
     """
 
     def __init__(self, trust: Trust) -> None:
         self.trust = trust
         self.texts: list[Text] = []
         self.nonce = 10**15 + secrets.randbelow(9 * 10**15)
-        self.keys: dict[tuple[str, int], str] = {}  # one pair for each, as `required` repeats them
+        self.keys: dict[tuple[str, int], str] = {}  # bracketed once, as `required` must match them
         self.spans = defaultdict(list)
         for span in trust.spans:
             self.spans[span.message].append(span)
@@ -122,7 +123,7 @@ class Brackets:
     def split(self, rendered: str) -> Iterator[tuple[str, set[int]]]:
         """The stretches between the brackets, each with the numbers of the texts that it is of.
 
-        A template may cut off one of a pair. The other then reaches to the next.
+        A template may cut off one bracket of a pair. The text then extends to the next bracket.
         """
         pair = rf"[\[(]{self.nonce}(\d+)0, |, {self.nonce}(\d+)1[])]"
         start, opened = 0, set[int]()
@@ -133,11 +134,11 @@ class Brackets:
         yield rendered[start:], opened
 
     def request(self, request: Any) -> Any:
-        """A copy of one of vLLM's chat, Responses or Anthropic requests."""
+        """A bracketed copy of one of vLLM's chat, Responses or Anthropic requests."""
         given = vars(request)
         trust = self.trust
         marks = dict.fromkeys(("system", "instructions"), trust.mark("system"))
-        marks |= {"tools": trust.of_tools, "documents": trust.mark("tool")}
+        marks |= {"tools": trust.tools_mark, "documents": trust.mark("tool")}
         marks |= {"chat_template_kwargs": trust.mark("user"), "kv_transfer_params": TRUSTED}
         copies = {
             name: self._copy(given[name], name, "content", mark)
@@ -156,7 +157,7 @@ class Brackets:
         return self.messages([{"role": "user", "content": text}])[0]["content"]
 
     def messages(self, messages: Sequence[Any], name: str = "messages", own: bool = True) -> list:
-        """`own` says that this is the list that the caller counts messages in."""
+        """Bracketed copies. `own` says that this is the caller's list, which spans refer to."""
         copies = []
         for index, message in enumerate(messages):
             path = f"{name}[{index}]"
@@ -183,13 +184,13 @@ class Brackets:
             return value
         copy = {}
         for name, item in value.items():
-            if isinstance(item, Iterator):  # pydantic's, which only the first reader would get
+            if isinstance(item, Iterator):  # pydantic's lazy list, which can be read only once
                 item = value[name] = list(item)
             inner = mark
             if reading and (value.get("type") == "tool_result" or name == "output"):
                 inner = self.trust.mark("tool") or mark
             elif name in ("tools", "tool") and reading:
-                inner = self.trust.of_tools or mark
+                inner = self.trust.tools_mark or mark
             elif name == "documents":
                 inner = mark and DOCUMENT
             within = reading if name in TEXT_KEYS else None
@@ -223,7 +224,7 @@ class Brackets:
         return few and text.lstrip().startswith("{") and _is_json(text)
 
     def _arguments(self, text: str, source: Source, mark: int) -> str:
-        """They must stay a JSON object, so each of their strings gets brackets of its own."""
+        """A call's arguments must stay a JSON object, so each string in them is bracketed alone."""
 
         def wrap(match: re.Match) -> str:
             own = TRUSTED if WORD.fullmatch(match[1]) else mark
@@ -259,13 +260,13 @@ def _is_json(text: str) -> bool:
 
 
 def plain_prompt(trust: Trust) -> tuple[Brackets, int]:
-    """It is the user's own whatever the roles. Also returns the mark of what a tokenizer adds."""
-    rest = TRUSTED if trust.spans and trust.spans_suffice else OWN
-    return Brackets(replace(trust, roles=["user"])), rest
+    """Brackets for a text prompt, which is always the user's, and the mark for tokens outside."""
+    default = TRUSTED if trust.spans and trust.spans_suffice else OWN
+    return Brackets(replace(trust, roles=["user"])), default
 
 
 def _role(message: Any) -> str:
-    """Of a chat message, a Harmony message, or a Responses item, which may have none."""
+    """The role of a chat or Harmony message. A Responses item without one gets it from its type."""
     fields = dict(message)
     if "role" not in fields and isinstance(author := fields.get("author"), dict | BaseModel):
         fields = dict(author)

@@ -20,28 +20,29 @@ from pipelines.messages import AnalysisRequest, AnalysisResult
 from pipelines.policy.report import Reason
 from serving.transport.ranks import RankMerger, RankRows
 
+# A snapshot is full once it reaches one of these three sizes.
 SNAPSHOT_BYTES = 256 * 2**20  # with each of its pieces once, as the analyzer may have none yet
-OWN_BYTES = SNAPSHOT_BYTES // 2  # without pieces, so that a burst of prompts is stored in stages
-NAMED_BYTES = 4 * SNAPSHOT_BYTES  # of a snapshot's rows with the shared ones, which it only names
-SMALL_BYTES = 4 * 2**20  # of a segment
+UNSHARED_BYTES = SNAPSHOT_BYTES // 2  # without pieces, so that a burst of prompts goes in stages
+EXPANDED_BYTES = 4 * SNAPSHOT_BYTES  # with a piece counted for every segment that refers to it
+SMALL_BYTES = 4 * 2**20  # segments below this size are joined before they are stored
 # A busy replica gathers windows, as a snapshot costs an analyzer some milliseconds at any size.
-SPACING_SECONDS_A_SEQUENCE, MAX_SPACING_SECONDS = 0.0005, 0.08
+SPACING_SECONDS_PER_SEQUENCE, MAX_SPACING_SECONDS = 0.0005, 0.08
 DISCOVERY_SECONDS = 1
-PREPARE_SECONDS = 90  # to compile their kernels
-SILENCE_SECONDS = 3  # short enough for a replay to end within the default policy's timeout
+PREPARE_SECONDS = 90  # for the analyzers to compile their kernels
+SILENCE_SECONDS = 3  # to answer a ping; short, so that a replay ends within the default timeout
 
 
 def size_of(segment: Segment) -> int:
     return segment.rows.size if segment.rows is not None else 0
 
 
-def own_size(segment: Segment) -> int:
-    """A shared piece is counted elsewhere, and once."""
+def unshared_size(segment: Segment) -> int:
+    """Zero for a piece, which `Pieces` counts once for all the segments that refer to it."""
     return 0 if segment.shared else size_of(segment)
 
 
 def store(snapshot: pa.Table) -> ray.ObjectRef:
-    """Ray takes the interpreter's lock several times a chunk, so joining small ones saves time."""
+    """Puts it into Ray's object store. Small chunks are joined, as each costs waits for the GIL."""
     rows, chunks = snapshot["rows"], []
     for small, run in groupby(rows.chunks, lambda c: c.get_total_buffer_size() < SMALL_BYTES):
         parts = [*run]
@@ -57,11 +58,11 @@ class AnalyzerQueue:
         self.handle = client.handle.options(session_id=name)
         self.sequences: set[str] = set()  # those whose history is at this analyzer
         self.segments: list[Segment] = []
-        self.ended: list[str] = []
-        # The sequences of each snapshot on its way. What it brings of a released one is void: that
-        # may follow a window whose finding was lost.
-        self.awaited: deque[set[str]] = deque()
-        self.nbytes = 0  # queued or being sent
+        self.ended: list[str] = []  # sequences whose histories the next call lets the analyzer drop
+        # The sequences in each snapshot under way. A released sequence is taken out, so that its
+        # results are ignored: they may follow a window whose finding was lost.
+        self.in_flight: deque[set[str]] = deque()
+        self.nbytes = 0  # of the unshared rows that are queued or being sent
         self.wake = asyncio.Event()
         self.storing, self.calling = asyncio.Lock(), asyncio.Lock()
         self.next_call = 0.0
@@ -70,27 +71,27 @@ class AnalyzerQueue:
     def put(self, segment: Segment) -> None:
         self.sequences.add(segment.sequence)
         self.segments.append(segment)
-        self.nbytes += own_size(segment)
-        self._gather()
+        self.nbytes += unshared_size(segment)
+        self._schedule()
 
     def release(self, sequence: str) -> None:
         self.sequences.remove(sequence)
-        self.nbytes -= sum(own_size(s) for s in self.segments if s.sequence == sequence)
+        self.nbytes -= sum(unshared_size(s) for s in self.segments if s.sequence == sequence)
         self.segments = [segment for segment in self.segments if segment.sequence != sequence]
-        for names in self.awaited:
+        for names in self.in_flight:
             names.discard(sequence)
         self.ended.append(sequence)
-        self._gather()
+        self._schedule()
 
-    def _gather(self) -> None:
-        """The first thing for the next snapshot waits for others."""
+    def _schedule(self) -> None:
+        """Sets the time of the next call, unless it is set. More segments can join until then."""
         if not self.wake.is_set():
-            spacing = SPACING_SECONDS_A_SEQUENCE * len(self.sequences)
+            spacing = SPACING_SECONDS_PER_SEQUENCE * len(self.sequences)
             self.next_call = time.monotonic() + min(spacing, MAX_SPACING_SECONDS)
             self.wake.set()
 
     async def _run(self) -> None:
-        """Two senders take turns, so that a backlog's next snapshot is stored during a call."""
+        """Two senders take turns, so that the next snapshot is stored while a call is under way."""
         await asyncio.gather(self._send(), self._send())
 
     async def _send(self) -> None:
@@ -98,8 +99,8 @@ class AnalyzerQueue:
             async with self.storing:
                 await self._wait_for_turn()
                 segments, ended = self._take()
-                size, names = sum(map(own_size, segments)), {s.sequence for s in segments}
-                self.awaited.append(names)
+                size, names = sum(map(unshared_size, segments)), {s.sequence for s in segments}
+                self.in_flight.append(names)
                 stored = asyncio.ensure_future(asyncio.to_thread(self._store, segments))
                 await asyncio.wait([stored])
                 await self.calling.acquire()
@@ -115,35 +116,37 @@ class AnalyzerQueue:
                     reason = "analyzer_lost"
                 result = AnalysisResult(failures=dict.fromkeys(names, reason))
             finally:
-                segments.clear()  # ends their claims, though a traceback may keep the list
+                segments.clear()  # frees the rows and claims, even if a traceback keeps the list
                 del stored
                 self.calling.release()
             if result is None:
                 return self.client.remove(self, "is gone")
             self.nbytes -= size
-            result.keep_only(self.awaited.popleft())
+            result.keep_only(self.in_flight.popleft())
             self.client.on_result(result)
 
     async def _call(self, request: AnalysisRequest) -> AnalysisResult | None:
         return await answer_of(self.handle.analyze.remote(request))
 
     async def _wait_for_turn(self) -> None:
+        """A small snapshot waits for the call before it and for `next_call`, to gather more."""
         await self.wake.wait()
-        if sum(map(own_size, self.segments)) < OWN_BYTES / 2:
+        if sum(map(unshared_size, self.segments)) < UNSHARED_BYTES / 2:
             async with self.calling:
                 await asyncio.sleep(self.next_call - time.monotonic())
 
     def _take(self) -> tuple[list[Segment], list[str]]:
-        count, own, size, named, keys = 0, 0, 0, 0, set()
-        stages = (
-            sum(map(own_size, self.segments)) > 1.5 * OWN_BYTES
-        )  # a small rest is not worth one
+        """Takes the next snapshot's segments off the queue, and the sequences that have ended."""
+        count, unshared, size, expanded, keys = 0, 0, 0, 0, set()
+        # A small remainder is not worth a stage of its own.
+        in_stages = sum(map(unshared_size, self.segments)) > 1.5 * UNSHARED_BYTES
         for segment in self.segments:
-            if (stages and own >= OWN_BYTES) or size >= SNAPSHOT_BYTES or named >= NAMED_BYTES:
+            stage_full = in_stages and unshared >= UNSHARED_BYTES
+            if stage_full or size >= SNAPSHOT_BYTES or expanded >= EXPANDED_BYTES:
                 break
-            own += own_size(segment)
-            size += own_size(segment) if segment.shared in keys else size_of(segment)
-            named += size_of(segment)
+            unshared += unshared_size(segment)
+            size += unshared_size(segment) if segment.shared in keys else size_of(segment)
+            expanded += size_of(segment)
             keys.add(segment.shared)
             count += 1
         segments, self.segments = self.segments[:count], self.segments[count:]
@@ -154,7 +157,7 @@ class AnalyzerQueue:
         return segments, ended
 
     def _store(self, segments: list[Segment]) -> tuple[Any, dict[str, Any]]:
-        """Put the snapshot into Ray's object store, and those of its pieces that are not there."""
+        """Stores the snapshot, and any of its pieces that are new. Returns their ObjectRefs."""
         if not segments:
             return None, {}
         merger, joined, pieces = self.client.merger, [], {}
@@ -163,7 +166,7 @@ class AnalyzerQueue:
             joined.append(replace(segment, rows=None if segment.shared else merger.join(parts)))
             if segment.shared:
                 piece = parts.claims[0].piece
-                with piece.storing:  # another queue may be at it
+                with piece.storing:  # another queue's thread may be storing it
                     if piece.stored is None:
                         piece.stored = ray.put(merger.join(parts))
                 pieces[segment.shared] = piece.stored
@@ -178,10 +181,8 @@ class AnalyzerClient:
     def __init__(self, handle: Any, on_result: Callable[[AnalysisResult], None]) -> None:
         self.handle = for_large_messages(handle)
         self.on_result = on_result
-        self.layout: str | None = None  # the joint's, as JSON
-        self.queues: dict[
-            str, AnalyzerQueue
-        ] = {}  # the one that longest had no new sequence is first
+        self.layout: str | None = None  # that of the joined rows, as JSON
+        self.queues: dict[str, AnalyzerQueue] = {}  # round robin: the first gets the next sequence
         self.queue_of: dict[str, AnalyzerQueue] = {}
         self.answering = Gauge("headwatch_analyzers", "Analyzers that answer this replica")
         self.task = asyncio.create_task(self._discover())
@@ -191,7 +192,7 @@ class AnalyzerClient:
         return sum(queue.nbytes for queue in self.queues.values())
 
     async def prepare(self, merger: RankMerger) -> None:
-        """Wait until the analyzers are ready for its rows. A later one gets a queue once it is."""
+        """Waits until the analyzers are ready for this layout. New ones learn it from a ping."""
         self.merger, layout = merger, merger.layout.model_dump_json()
         await ask_all(self.handle, PREPARE_SECONDS, "prepare", layout)
         self.layout = layout
@@ -231,7 +232,7 @@ class AnalyzerClient:
             self.answering.set(len(names))
             for name in set(names) - self.queues.keys():
                 self.queues[name] = AnalyzerQueue(self, name)
-            if names or not silent:  # with none to turn to, a silent one is still the best hope
+            if names or not silent:  # if none answers, the silent ones are kept: they may recover
                 for name in self.queues.keys() - set(names):
                     self.remove(self.queues[name], "does not answer" if silent else "is gone")
             await asyncio.sleep(DISCOVERY_SECONDS)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from analyzers.attention_tokens import Bias
 from pipelines.formats.entries import Entry, EntryRequest
@@ -12,41 +12,36 @@ Tags = dict[str, list[int]]  # the tokens after which each `think_phase` begins
 
 @dataclass(frozen=True)
 class EntryOptions:
-    """What one sequence records. A sidecar can replace it."""
+    """Which attention tokens one sequence records. A sidecar's feedback can replace these."""
 
     top_k: int
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     window: int
     fingerprint_mode: bool
-    first_step: bool
+    first_step: bool  # record step 1, whatever the stride
     stride: int
-    max_entries: int  # 0: no limit, as for the next
-    fingerprint_max_steps: int
+    max_entries: int  # 0 for no limit
+    fingerprint_max_steps: int  # 0 for no limit
 
 
+@dataclass(eq=False, repr=False)
 class AttentionLog:
-    def __init__(
-        self,
-        options: EntryOptions,
-        tokens: list[int],
-        tags: Tags,
-        on_entry: Callable[[Entry], None],
-    ) -> None:
-        """`tokens` is the prompt, which its sequence goes on to extend."""
-        self.options = options
-        self.tokens = tokens
-        self.prompt_length = len(tokens)
-        self.tags = tags
-        self.on_entry = on_entry
-        self.entries: list[Entry] = []
-        self.nbytes = 0
-        self._asked = self._passed = 0  # how many entries, and up to which step
-        self._phases = [(-1, "output")]  # each with the position from which it holds
-        self._scanned = 0
+    options: EntryOptions
+    tokens: list[int]  # the sequence's own list: the prompt at first, and the output as it comes
+    tags: Tags
+    on_entry: Callable[[Entry], None]
+    entries: list[Entry] = field(default_factory=list)
+    nbytes: int = 0
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self._asked = self._passed = 0  # how many entries were asked for, and up to which step
+        self._phases = [(-1, "output")]  # each phase, with the position at which it begins
+        self._scanned = 0  # tokens that have been searched for tags
 
     def request_entries(self, stop: int, biases: list[Bias]) -> str | None:
-        """For the rows up to `stop`, which are about to leave."""
+        """The `EntryRequest`, as JSON, to send with the rows up to position `stop`, if any."""
         options, last = self.options, stop - self.prompt_length
         limit = (options.fingerprint_mode and options.fingerprint_max_steps) or last
         steps = [
@@ -66,7 +61,7 @@ class AttentionLog:
         ).model_dump_json()
 
     def take(self, entries: list[Entry]) -> int:
-        """Returns their bytes."""
+        """Keeps the entries, and returns their size in bytes."""
         self.entries += entries
         for entry in entries:
             self.on_entry(entry)
@@ -74,11 +69,11 @@ class AttentionLog:
         return size
 
     def rewind(self) -> None:
-        """No more will come of what was asked for."""
+        """For a replay: the entries that have not arrived will be asked for again."""
         self._asked, self._passed = len(self.entries), self.entries[-1].step if self.entries else 0
 
     def _phase(self, position: int) -> str:
-        """Once the token at `position` is sampled."""
+        """The `think_phase` once the token at `position` has been sampled."""
         for phase, tag in self.tags.items():
             self._phases += (
                 (at, phase)

@@ -17,16 +17,16 @@ from serving.refusal import Refusal
 SPACING_SECONDS = 0.02
 TIMEOUT_SECONDS = 10
 SILENCE_SECONDS = 3  # Serve holds a call to a dead actor until its successor has started
-PING_SECONDS = 1  # so that `answering` is true to life without traffic too
+PING_SECONDS = 1  # an idle replica calls this often, so that `answering` stays up to date
 
 
 class PolicyClient:
     def __init__(self, handle: Any) -> None:
         self.handle = handle
         self.waiting: list[tuple[Update, asyncio.Future[Verdict | None]]] = []
-        self.last: asyncio.Future[Verdict | None] | None = None
-        self.live: list[str] = []
-        self.failed = False  # the latest call
+        self.last: asyncio.Future[Verdict | None] | None = None  # the answer to the latest update
+        self.live: list[str] = []  # the sequences whose leases the next call renews
+        self.failed = False  # whether the latest call did
         self.asked_at = math.inf  # when the call that is under way began
         self.stopping = False
         self.wake = asyncio.Event()
@@ -37,7 +37,7 @@ class PolicyClient:
         return not self.failed and time.monotonic() - self.asked_at < SILENCE_SECONDS
 
     def send(self, update: Update) -> asyncio.Future[Verdict | None]:
-        """The answer is None if the policy actor gave none."""
+        """Queues the update. The future's result is None if the policy actor does not answer."""
         self.last = asyncio.get_running_loop().create_future()
         self.waiting.append((update, self.last))
         self.wake.set()
@@ -48,7 +48,7 @@ class PolicyClient:
         self.wake.set()
 
     async def read(self, method: str, *args: Any) -> Any:
-        """Ask for reports, after the updates that were sent before."""
+        """Calls a method that reads reports, once the updates that were sent before are in them."""
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 if self.last:

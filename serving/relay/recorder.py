@@ -28,7 +28,7 @@ class Recorder:
         self.writer = writer
         self.merger = merger
         self.running: dict[str, PartialFile] = {}
-        self.begun: set[str] = set()  # those of which the thread has been given rows
+        self.begun: set[str] = set()  # the running sequences of which the thread has got rows
         self.thread = ThreadPoolExecutor(1, "recorder")
         self.waiting_bytes = 0
         self.outcomes = Counter("headwatch_recorded_sequences", "Sampled sequences", ["outcome"])
@@ -38,7 +38,7 @@ class Recorder:
         size.set_function(lambda: writer.nbytes)
 
     def begin(self, sequence: Sequence) -> bool:
-        """Returns whether it is in the sample, as all choices of a request are or none."""
+        """Returns whether the sequence is sampled. A request's choices are all sampled, or none."""
         subject, settings = sequence.subject, self.settings
         if sampled := int(subject.request[:8], 16) < settings.record_sample * 16**8:
             header = Header(
@@ -52,56 +52,53 @@ class Recorder:
         return sampled
 
     def put(self, segment: Segment) -> None:
-        parts = RankRows(
-            cast(RankRows, segment.rows)
-        )  # without claims: a slow disk fills no other queue
+        if not (file := self.running.get(segment.sequence)):
+            return
+        # This copy has no claims, so a slow disk does not keep pieces counted in the relay's queue.
+        parts = RankRows(cast(RankRows, segment.rows))
         segment = replace(segment, rows=None, shared=None)
 
-        def add(partial_file: PartialFile) -> None:
-            self.writer.add(partial_file, replace(segment, rows=self.merger.join(parts)))
+        def add() -> None:
+            self.writer.add(file, replace(segment, rows=self.merger.join(parts)))
 
-        if (partial_file := self.running.get(segment.sequence)) and self._submit(
-            add, partial_file, parts.size
-        ):
+        if self._submit(add, file, parts.size):
             self.begun.add(segment.sequence)
 
     def end(self, sequence: Sequence, verdict: Verdict | None) -> None:
         """`verdict` has its report, or is None if the engine refused the sequence."""
-        name, output = sequence.subject.sequence, sequence.tokens[sequence.prompt_length :]
-        partial_file, report = self.running.pop(name, None), verdict and verdict.report
+        if not (file := self.running.pop(name := sequence.subject.sequence, None)):
+            return
+        output, report = sequence.tokens[sequence.prompt_length :], verdict and verdict.report
 
-        def finish(partial_file: PartialFile) -> None:
-            self.writer.finish(
-                partial_file, Trailer(output_ids=output, report=orjson.loads(report or ""))
-            )
-            self.outcomes.labels(partial_file.dropped or "written").inc()
+        def finish() -> None:
+            self.writer.finish(file, Trailer(output_ids=output, report=orjson.loads(report or "")))
+            self.outcomes.labels(file.dropped or "written").inc()
 
-        if partial_file and verdict and self.settings.record_flagged and verdict.action == "allow":
-            partial_file.dropped = "unflagged"
-        if partial_file and not (report and self._submit(finish, partial_file, len(report))):
-            if partial_file.dropped:
-                self.outcomes.labels(partial_file.dropped).inc()
-            if name in self.begun:  # and so no more can wait than sequences were running
-                self.thread.submit(self.writer.remove, partial_file)
+        if verdict and self.settings.record_flagged and verdict.action == "allow":
+            file.dropped = "unflagged"
+        if not (report and self._submit(finish, file, len(report))):
+            if file.dropped:
+                self.outcomes.labels(file.dropped).inc()
+            if name in self.begun:  # so these jobs, which are not counted, stay few on a slow disk
+                self.thread.submit(self.writer.remove, file)
         self.begun.discard(name)
 
     async def flush(self) -> None:
         await asyncio.wrap_future(self.thread.submit(lambda: None))
 
-    def _submit(
-        self, job: Callable[[PartialFile], None], partial_file: PartialFile, size: int
-    ) -> bool:
+    def _submit(self, job: Callable[[], None], file: PartialFile, size: int) -> bool:
+        """Returns False if the file is dropped, as it is once too many bytes wait for the disk."""
         size += JOB_BYTES
         if self.waiting_bytes + size > self.settings.queue_bytes:
-            partial_file.dropped = partial_file.dropped or "behind"
-        if partial_file.dropped:
+            file.dropped = file.dropped or "behind"
+        if file.dropped:
             return False
         self.waiting_bytes += size
-        done = asyncio.wrap_future(self.thread.submit(job, partial_file))
-        done.add_done_callback(partial(self._account, size))
+        done = asyncio.wrap_future(self.thread.submit(job))
+        done.add_done_callback(partial(self._job_done, size))
         return True
 
-    def _account(self, size: int, job: asyncio.Future) -> None:
+    def _job_done(self, size: int, job: asyncio.Future) -> None:
         self.waiting_bytes -= size
         if error := job.exception():
             logger.error("The recording has lost a sequence", exc_info=error)

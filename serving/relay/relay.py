@@ -21,19 +21,12 @@ from serving.relay.policy_client import PolicyClient
 from serving.relay.recorder import Recorder
 from serving.relay.replays import Replays
 from serving.relay.sequence import Sequence
-from serving.transport import ranks
-from serving.transport.messages import (
-    PieceEviction,
-    PieceReference,
-    Received,
-    Rows,
-    RowsInArena,
-    RowsLost,
-)
+from serving.transport import messages, ranks
 from serving.transport.pieces import Pieces
 
-ENDING_ATTEMPTS = 3
-REPLAYED = ("analyzer_lost", "internal_error")  # another analyzer may do better
+RowsOrPiece = messages.Rows | messages.PieceReference
+ENDING_ATTEMPTS = 3  # to tell the policy actor that a sequence has ended
+REPLAYED = ("analyzer_lost", "internal_error")  # failures after which another analyzer gets a try
 LAG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -46,10 +39,10 @@ class Relay:
         self.recorder: Recorder | None = None  # with --record
         self.texts: Callable[[list[int]], list[str]] | None = None  # with --keep-text
         self.sequences: dict[str, Sequence] = {}
-        self.row_bytes: tuple[int, ...] = (0,)  # from each rank
+        self.row_bytes: tuple[int, ...] = (0,)  # the size of a row from each rank
         self.held_bytes = 0  # of rows and attention tokens that wait in their sequences
         self.pieces: dict[int, Pieces] = defaultdict(Pieces)  # by rank
-        self.other_profiles: set[str | None] = set()  # that have been logged
+        self.other_profiles: set[str | None] = set()  # the analyzers' mismatches, logged once each
         self.shipped = Counter("headwatch_shipped_bytes", "Rows received from the worker")
         self.lag = Histogram(
             "headwatch_verdict_lag_seconds",
@@ -68,12 +61,12 @@ class Relay:
         return self.held_bytes + self.analyzers.nbytes + shared
 
     @property
-    def crowded(self) -> bool:
-        """What room is left should go to the sequences that are running."""
+    def half_full(self) -> bool:
+        """Enforce mode then refuses requests, to leave the remaining room to running sequences."""
         return self.nbytes > self.max_bytes / 2
 
     @property
-    def missing(self) -> str | None:
+    def missing_part(self) -> str | None:
         """The part without which no sequence can be checked at present."""
         if not self.analyzers.queues:
             return "analyzer"
@@ -96,11 +89,10 @@ class Relay:
     # Rows, from the workers.
 
     def listen(self, address: str, count: int) -> asyncio.Task[Layout]:
-        """The task ends once so many workers have connected, which they do as the engine starts."""
-        soon = asyncio.get_running_loop().call_soon_threadsafe
-        merger = ranks.listen(
-            address, count, lambda *a: soon(self._take_batch, *a), self._stays_in_arena
-        )
+        """The task ends once `count` workers have connected, which they do as the engine starts."""
+        loop: Any = asyncio.get_running_loop()
+        take = partial(loop.call_soon_threadsafe, self._take_batch)
+        merger = ranks.listen(address, count, take, self._stays_in_arena)
 
         async def connected() -> Layout:
             await self.analyzers.prepare(await asyncio.wrap_future(merger))
@@ -109,34 +101,34 @@ class Relay:
 
         return asyncio.create_task(connected())
 
-    def _stays_in_arena(self, message: RowsInArena) -> bool:
+    def _stays_in_arena(self, message: messages.RowsInArena) -> bool:
         """Kept pieces, and rows that wait for a disk, would occupy the arena for too long."""
         return not (message.piece or (self.recorder and message.sequence in self.recorder.running))
 
-    def _take_batch(self, rank: int, batch: list[Received] | Exception) -> None:
+    def _take_batch(self, rank: int, batch: list[messages.Received] | Exception) -> None:
         if isinstance(batch, list):
             for message in batch:
                 self._take_message(rank, message)
-        elif not isinstance(batch, OSError):  # as when the engine ends, which says why
+        elif not isinstance(batch, OSError):  # that means the engine has ended, and logged why
             logger.error("No more rows come from the worker", exc_info=batch)
 
-    def _take_message(self, rank: int, message: Received) -> None:
-        if isinstance(message, PieceEviction):
+    def _take_message(self, rank: int, message: messages.Received) -> None:
+        if isinstance(message, messages.PieceEviction):
             return self.pieces[rank].drop(message.piece)
-        if isinstance(message, RowsLost):
-            return self._alone(message.sequence, Sequence.fail, "overloaded")
-        if isinstance(message, Rows):
+        if isinstance(message, messages.RowsLost):
+            return self._deliver(message.sequence, Sequence.fail, "overloaded")
+        if isinstance(message, messages.Rows):
             self.shipped.inc(message.rows.size)
             if message.piece:
                 self.pieces[rank].keep(message.piece, message.rows)
-        self._alone(message.sequence, self._add_rows, rank, message)
+        self._deliver(message.sequence, self._add_rows, rank, message)
 
-    def _add_rows(self, sequence: Sequence, rank: int, message: Rows | PieceReference) -> None:
+    def _add_rows(self, sequence: Sequence, rank: int, message: RowsOrPiece) -> None:
         if sequence.decided:
             return
         # A piece counts towards `nbytes` by its claim, once for all the sequences that have it.
         claim = self.pieces[rank].claim(message.piece) if message.piece else None
-        rows = claim.piece.rows if claim else cast(Rows, message).rows
+        rows = claim.piece.rows if claim else cast(messages.Rows, message).rows
         size = 0 if claim else rows.size
         if self.nbytes + size > self.max_bytes:
             return sequence.fail("overloaded")
@@ -156,17 +148,17 @@ class Relay:
 
     def _take_result(self, result: AnalysisResult) -> None:
         for name, entries in result.entries.items():
-            self._alone(name, self._take_entries, entries)
+            self._deliver(name, self._take_entries, entries)
         for finding in result.findings:
-            self._alone(finding.sequence, self._take_finding, finding, result.profile)
+            self._deliver(finding.sequence, self._take_finding, finding, result.profile)
         for name, reason in result.failures.items():
-            self._alone(name, self._take_failure, reason)
+            self._deliver(name, self._take_failure, reason)
 
-    def _alone(self, name: str, take: Callable[..., None], *news: Any) -> None:
-        """News comes in batches, and an error in one sequence's must not cost the others theirs."""
+    def _deliver(self, name: str, take: Callable[..., None], *args: Any) -> None:
+        """Calls `take` on a live sequence. An error fails that one, not the rest of the batch."""
         if sequence := self.sequences.get(name):
             try:
-                take(sequence, *news)
+                take(sequence, *args)
             except Exception:
                 logger.exception("The relay failed on sequence %s", name)
                 sequence.fail("internal_error")
@@ -207,8 +199,9 @@ class Relay:
                 self.policy_actor.renew(list(self.sequences))
 
     async def _follow(self, sequence: Sequence, wants_report: bool) -> Verdict | None:
+        """Waits until the sequence is decided, frees what it holds, and closes its report."""
         name = sequence.subject.sequence
-        await sequence.settle()
+        await sequence.wait_until_decided()
         self.held_bytes -= sequence.backlog.nbytes
         self.held_bytes -= sequence.attention.nbytes if sequence.attention else 0
         sequence.backlog.clear()
@@ -220,7 +213,7 @@ class Relay:
         return verdict
 
     async def _end(self, sequence: Sequence, wants_report: bool) -> Verdict:
-        outcome = sequence.reason, sequence.judged, bool(sequence.blocked)
+        outcome = sequence.reason, sequence.judged_windows, bool(sequence.blocked)
         ending = Ended(sequence.subject, sequence.policy, *outcome, wants_report)
         if self.texts:
             released = sequence.prompt_length + int(min(sequence.cleared, sequence.step))
@@ -231,6 +224,7 @@ class Relay:
                 break
         if verdict and verdict != FAILED:
             return verdict
+        # The policy actor has failed, so the replica writes and logs a report without findings.
         report = Report(sequence.subject, sequence.policy)
         lost: Reason = "internal_error" if verdict else "policy_lost"
         report.end(sequence.reason or lost, ending.enforced)

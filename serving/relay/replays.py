@@ -9,17 +9,17 @@ from pipelines.policy.report import Reason
 from serving.relay.analyzer_client import AnalyzerClient
 from serving.relay.sequence import Sequence
 
-ATTEMPTS = 2  # without a new finding: the sequence itself may be what analyzers die of
+ATTEMPTS = 2  # in a row without a new finding, as the sequence itself may be crashing analyzers
 POLL_SECONDS = 0.02
 
 
 class Replays:
-    """A few at a time, since whole histories are far more than the relay's queue is sized for."""
+    """Runs a few at a time, as whole histories are far more than the relay's queue is sized for."""
 
     def __init__(self, analyzers: AnalyzerClient, max_bytes: int) -> None:
         self.analyzers = analyzers
         self.max_bytes = max_bytes
-        self.waiting: deque[tuple[Sequence, int, int]] = deque()  # with its rows and their bytes
+        self.waiting: deque[tuple[Sequence, int, int]] = deque()  # with rows and bytes to replay
         self.count = Counter("headwatch_replays", "Sequences sent again, to another analyzer")
         self.task: asyncio.Task | None = None
 
@@ -49,9 +49,9 @@ async def _replay(sequence: Sequence, length: int) -> None:
     if sequence.decided:
         return
     shipping = asyncio.ensure_future(sequence.ship_again(length))
-    settling = asyncio.create_task(sequence.settle())
-    await asyncio.wait([shipping, settling], return_when=asyncio.FIRST_COMPLETED)
-    if shipping.done() and shipping.exception():  # the engine's, which is logged already
+    deciding = asyncio.create_task(sequence.wait_until_decided())
+    await asyncio.wait([shipping, deciding], return_when=asyncio.FIRST_COMPLETED)
+    if shipping.done() and shipping.exception():  # an error of the engine's, which has logged it
         sequence.fail("analyzer_lost")
     shipping.cancel()
-    settling.cancel()
+    deciding.cancel()

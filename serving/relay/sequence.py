@@ -29,9 +29,9 @@ async def _too_late(_: object) -> bool:
 
 
 class Sequence:
-    # The engine client sets these two.
-    ship_again: Callable[[int], Awaitable[object]]  # its first so many rows
-    steer: Callable[[list[Bias]], Awaitable[bool]]  # adds to `biases`, if it is still running
+    # `WatchedEngine` sets these two, which call the engine.
+    ship_again: Callable[[int], Awaitable[object]]  # has it ship the first so many rows again
+    steer: Callable[[list[Bias]], Awaitable[bool]]  # adds biases; False if the sequence has ended
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Sequence:
     ) -> None:
         self.subject = subject
         self.policy = policy
-        self.marks = marks  # of the prompt
+        self.marks = marks  # which of the prompt's tokens are untrusted
         self.interval = interval
         self.tokens = list(prompt)  # and then the output
         self.prompt_length = len(self.tokens)
@@ -53,18 +53,18 @@ class Sequence:
         self.backlog = Backlog()
         self.attention: AttentionLog | None = None
         self.biases: list[Bias] = []
-        self.feedback_seq = -math.inf  # of the sidecar's latest message
-        self.found = 0  # the step of the latest finding
-        self.replays = 0  # since then
-        self.judged = 0  # windows
-        self.cleared = math.inf if policy.holds == "nothing" else 0  # tokens of the output
-        self.may_end = not policy.blocks_unchecked  # otherwise, once all of it is checked
+        self.feedback_seq = -math.inf  # the `seq` of the sidecar's latest message
+        self.finding_step = 0  # the step of the latest finding
+        self.replays = 0  # since the latest finding
+        self.judged_windows = 0
+        self.cleared = math.inf if policy.holds == "nothing" else 0  # output tokens that may leave
+        self.may_end = not policy.blocks_unchecked  # whether the finish reason may leave
         self.blocked: Literal["policy", "unchecked"] | None = None
-        self.on_verdict: Callable[[], None] = lambda: None  # told when those three change
+        self.on_verdict: Callable[[], None] = lambda: None  # called when the three above change
         self._ended = 0  # the length at which the latest window ended
         self._waiting: deque[float] = deque()  # when each window that lacks a verdict ended
         self._changed = asyncio.Event()
-        # Where that blocks nothing, the other rules still judge it, and its report has the reason.
+        # If some rule cannot read it and the policy allows that, the other rules still judge it.
         if policy.blocks_unchecked and (reason := subject.unchecked_by(policy)):
             self.fail(reason)
 
@@ -89,11 +89,11 @@ class Sequence:
         return min(end, len(self.tokens) - 1) if self.finished else end
 
     def take_segments(self, row_bytes: tuple[int, ...]) -> Iterator[Segment]:
-        """The waiting rows whose window is known, each segment within one window."""
+        """Takes the waiting rows whose window has ended, in segments that lie within one window."""
         while True:
-            start, end = self.backlog.cut, self._window_end(self.backlog.cut)
+            start, end = self.backlog.next_row, self._window_end(self.backlog.next_row)
             stop, step = min(end, self.backlog.reach(row_bytes)), end - self.prompt_length + 1
-            # A prompt need not wait for step 1, except for the segment that ends it.
+            # A prompt's rows can leave before step 1, except for the segment that ends the prompt.
             if stop <= start or (end > self._ended and stop >= self.prompt_length):
                 return
             marks = self.marks if start < self.prompt_length else None
@@ -105,39 +105,40 @@ class Sequence:
                 token_ids=np.array(self.tokens[start:stop], np.int32),
                 step=step,
                 length=end,
-                traceparent=self.subject.traceparent if step > self.found else None,
+                traceparent=self.subject.traceparent if step > self.finding_step else None,
                 untrusted=marks.untrusted[start:stop].copy() if marks else None,
                 ask=self.attention.request_entries(stop, self.biases) if self.attention else None,
                 shared=rows.claims[0].piece.key if rows.claims else None,
             )
 
     def rewind(self) -> int:
-        """Its rows will leave from the first again. Returns how many the engine must ship anew."""
-        length, self.backlog.cut = self.backlog.cut, 0
+        """Starts again at the first row, for a replay. Returns how many rows to ship again."""
+        length, self.backlog.next_row = self.backlog.next_row, 0
         self.replays += 1
         if self.attention:
             self.attention.rewind()
         return max(length, self.prompt_length)  # a prompt with an image cannot be cut
 
     def take_finding(self, step: int) -> bool:
-        """Returns whether it is the next window's. A verdict clears every token before it too."""
-        due = self._window_end(self.prompt_length + self.found - 1) - self.prompt_length + 1
-        if news := self.found < step == due and not self.decided:
-            self.found, self.replays = step, 0
-        return news
+        """Accepts only the next window's finding, as its verdict clears all earlier tokens too."""
+        start = self.prompt_length + self.finding_step - 1
+        due = self._window_end(start) - self.prompt_length + 1
+        if accepted := self.finding_step < step == due and not self.decided:
+            self.finding_step, self.replays = step, 0
+        return accepted
 
     @property
     def decided(self) -> bool:
-        """Nothing that the analyzers could still say would count."""
+        """Whether it is unchecked, blocked or judged to its end, so that no finding can matter."""
         return bool(self.reason or self.blocked or (self.finished and not self._waiting))
 
     def take_verdict(self, verdict: Verdict) -> float:
         """The oldest waiting window has been judged. Returns how many seconds it waited."""
-        self.judged += 1
+        self.judged_windows += 1
         lag = time.monotonic() - self._waiting.popleft()
         if lag > self.policy.timeout_seconds:
             self._give_up("timeout")
-        elif verdict.windows != self.judged:  # the policy actor has lost the earlier ones
+        elif verdict.windows != self.judged_windows:  # the policy actor has lost the earlier ones
             self._give_up("policy_lost")
         else:
             self.cleared = verdict.cleared
@@ -161,17 +162,18 @@ class Sequence:
 
     def _notify(self) -> None:
         if self.decided and not (self.reason or self.blocked):
-            self.cleared, self.may_end = math.inf, True  # even a breach too short to fire
+            # It has ended unblocked, so tokens held for a breach too short to fire can leave too.
+            self.cleared, self.may_end = math.inf, True
         self._changed.set()
         self.on_verdict()
 
     def detach(self) -> None:
-        """Its request has ended. These lead back here, and so would keep it in memory."""
+        """Call this when its request has ended. The callbacks form cycles that keep it alive."""
         self.on_verdict = lambda: None
         self.ship_again = self.steer = _too_late
 
-    async def settle(self) -> None:
-        """Wait until it is decided, which a late verdict does too."""
+    async def wait_until_decided(self) -> None:
+        """Fails the sequence if a window waits for its verdict past the policy's timeout."""
         while not self.decided:
             due = self._waiting[0] + self.policy.timeout_seconds if self._waiting else None
             try:

@@ -16,7 +16,7 @@ MFD_CLOEXEC = 1
 
 
 def new_file(size: int, row_bytes: int) -> int:
-    """The descriptor of an arena for `size` bytes of rows. It takes memory as it is written."""
+    """Returns the descriptor of an arena for `size` bytes of rows. Pages are allocated on use."""
     # Conda's Python, which Ray's images have, lacks `os.memfd_create`.
     file = ctypes.CDLL(None, use_errno=True).memfd_create(b"headwatch-rows", MFD_CLOEXEC)
     if file < 0:
@@ -30,22 +30,23 @@ class Arena:
         memory = mmap.mmap(file, 0)
         count = len(memory) // (row_bytes + 1)
         self.rows = np.frombuffer(memory, np.uint8, count * row_bytes).reshape(count, row_bytes)
-        self.returned = memoryview(memory)[-count:]  # 1 at the first row of such a place
+        # A flag for each row. The replica sets that of a place's first row to return the place.
+        self.returned = memoryview(memory)[-count:]
 
 
 class WorkerArena(Arena):
-    """For one thread."""
+    """The worker's end, which hands out places: ranges of rows. Only one thread may use it."""
 
     def __init__(self, file: int, row_bytes: int) -> None:
         super().__init__(file, row_bytes)
         self.used = bytearray(len(self.rows))
-        self.room = len(self.rows)
+        self.room = len(self.rows)  # free rows, which need not be adjacent
         self.places: set[range] = set()
 
     def reserve(self, count: int, least: int = 1) -> range:
-        """A place for `count` rows, or else for fewer, or else an empty one.
+        """A place for `count` rows, or else for at least `least`, or else an empty range.
 
-        It is the first that fits, so an arena that keeps up touches only its first pages.
+        The first gap that fits is taken, so an arena that keeps up touches only its first pages.
         """
         count = min(count, self.room)
         while count >= least:
@@ -67,7 +68,7 @@ class WorkerArena(Arena):
 
 class ReplicaArena(Arena):
     def borrow(self, place: range) -> pa.Buffer:
-        """Its rows. The place is returned once this buffer, its slices and views are all gone."""
+        """The rows at `place`, which is returned once this buffer and all views of it are gone."""
         rows = self.rows[place.start : place.stop]
         weakref.finalize(rows, self.returned.__setitem__, place.start, 1).atexit = False
         return pa.py_buffer(rows)

@@ -1,4 +1,4 @@
-"""Pieces of cached prefixes, which a worker sends once and from then on only names.
+"""Pieces: runs of a cached prefix's rows, which a worker sends once and then refers to by key.
 
 The worker decides which pieces the replica keeps, and bounds their number. `messages.py` has the
 messages that bring a piece, refer to it and evict it.
@@ -11,26 +11,29 @@ from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
-KEPT_SHARE = 1 / 2  # of --queue-bytes
+KEPT_SHARE = 1 / 2  # of --queue-bytes, that the kept pieces may take
 
 
 @dataclass
 class Piece:
     key: str
     rows: pa.Buffer  # from one rank
-    stored: Any = None  # for the first rank's: the joined rows, once they are in Ray's object store
+    stored: Any = None  # on the first rank's piece: the ObjectRef of all ranks' rows, once stored
     storing: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass
 class Claim:
-    """All the waiting rows that are this piece hold the same claim. It ends with the last."""
+    """Counts a piece against --queue-bytes, once, while any sequence's queued rows refer to it.
+
+    All those rows hold the same claim, and `Pieces` holds it weakly, so it ends with the last.
+    """
 
     piece: Piece
 
 
 class Pieces:
-    """Those of one rank, which are all of one size."""
+    """The pieces from one rank, by key. Each has `size` bytes."""
 
     def __init__(self) -> None:
         self.kept: dict[str, Piece] = {}
@@ -39,7 +42,7 @@ class Pieces:
 
     @property
     def nbytes(self) -> int:
-        """Of the pieces that wait for an analyzer, kept or not."""
+        """The bytes of the pieces that wait for an analyzer, evicted ones included."""
         return len(self.claims) * self.size
 
     def keep(self, key: str, rows: pa.Buffer) -> None:

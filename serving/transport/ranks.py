@@ -20,9 +20,9 @@ from serving.transport.pieces import Claim
 
 
 class RankRows(list[pa.Buffer]):
-    """The same positions from each rank, not yet joined."""
+    """The rows of the same positions from each rank, not yet joined."""
 
-    claims: tuple[Claim, ...] = ()  # one a rank, if they are a whole shared piece
+    claims: tuple[Claim, ...] = ()  # one for each rank, if the rows are a whole piece
 
     @property
     def size(self) -> int:
@@ -30,7 +30,7 @@ class RankRows(list[pa.Buffer]):
 
 
 class RankMerger:
-    """How the ranks' rows make up those of a single worker."""
+    """Joins the ranks' layouts and rows into those that a single worker would have sent."""
 
     def __init__(self, layouts: list[Layout]) -> None:
         self.layouts = layouts
@@ -70,9 +70,10 @@ def listen(
     take: Callable[[int, list[Received] | Exception], object],
     in_place: Callable[[RowsInArena], bool] = lambda _: False,
 ) -> Future[RankMerger]:
-    """Threads pass each rank's batches of messages to `take`, and at last why no more will come.
+    """Accepts the workers. A thread for each then calls `take` with its rank and each batch.
 
-    Rows stay in the arena if `in_place` says so, and otherwise are copied out of it.
+    The last call brings the exception that ended the connection. Rows stay in the arena if
+    `in_place` says so, and otherwise are copied out of it.
     """
     listener, merger = socket.create_server(address, family=socket.AF_UNIX), Future[RankMerger]()
 

@@ -1,6 +1,6 @@
 // The prompt and the output, token by token. Pointing at one shows what it attended to.
 
-import { box, fill, h, labelled, note, offer, shade, table } from "./dom.js";
+import { box, fill, h, labelled, note, setOptions, shade, table } from "./dom.js";
 
 const MOVES = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity };
 
@@ -49,7 +49,7 @@ export function attentionView(texts, promptLength, entries) {
     Object.assign(span, { className: "token", role: "option", tabIndex: step ? -1 : 0, onfocus: point, onpointerenter: point });
   });
   const numbers = Object.keys(entries[0]?.layers ?? {});
-  offer(layer, numbers.map((number) => [number, number]), numbers.at(-1));
+  setOptions(layer, numbers.map((number) => [number, number]), numbers.at(-1));
   return [
     box("text quiet", "Prompt", spans.slice(0, promptLength)),
     note("Output"),

@@ -1,6 +1,6 @@
 // The plots over steps. Plotly reads markup in its labels, so it is given no text of a user's.
 
-import { fill, h, labelled, note, number, offer, section } from "./dom.js";
+import { fill, h, labelled, note, number, setOptions, section } from "./dom.js";
 
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
@@ -58,7 +58,7 @@ export function ratioChart() {
   function update(windows) {
     const last = (latest = windows).at(-1).heads;
     const sharpest = last.reduce((best, head, i) => (head.ratio > last[best].ratio ? i : best), 0);
-    offer(select, last.map(({ layer, head }, i) => [i, `layer ${layer}, head ${head}`]), sharpest);
+    setOptions(select, last.map(({ layer, head }, i) => [i, `layer ${layer}, head ${head}`]), sharpest);
     const { slope, trend: word } = last[select.value];
     fill(trend, word ? `Trend: ${word} (slope ${number(slope, 2)})` : "A trend needs three windows after step 1.");
     const steps = windows.map(({ step }) => step);

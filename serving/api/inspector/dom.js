@@ -35,7 +35,7 @@ export function table(columns, rows) {
 }
 
 /** Gives a `select` these [value, text] pairs. It is left alone if it has them, as it may be open. */
-export function offer(select, pairs, initial) {
+export function setOptions(select, pairs, initial) {
   const values = pairs.map(([value]) => String(value));
   if (JSON.stringify(values) === JSON.stringify([...select.options].map((o) => o.value))) return select;
   const chosen = select.options.length && values.includes(select.value) ? select.value : initial;

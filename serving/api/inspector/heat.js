@@ -1,6 +1,6 @@
 // One window's heads as a table of layers by heads, shaded by a signal.
 
-import { box, fill, h, labelled, number, offer, section, shade, table } from "./dom.js";
+import { box, fill, h, labelled, number, setOptions, section, shade, table } from "./dom.js";
 
 const SIGNALS = {
   "svd.ratio": (head) => head.ratio,
@@ -14,10 +14,10 @@ export function heatMap() {
   const [signal, step] = [0, 1].map(() => h("select", { onchange: () => update(latest) }));
   const cells = box("scroll heat", "Layers by heads");
   let latest;
-  offer(signal, Object.keys(SIGNALS).map((name) => [name, name]));
+  setOptions(signal, Object.keys(SIGNALS).map((name) => [name, name]));
 
   function update(windows) {
-    offer(step, [["", "latest"], ...(latest = windows).map((each) => [each.step, `${each.step}`])]);
+    setOptions(step, [["", "latest"], ...(latest = windows).map((each) => [each.step, `${each.step}`])]);
     const shown = windows.find((each) => `${each.step}` === step.value) ?? windows.at(-1);
     const read = (head) => SIGNALS[signal.value](head, shown);
     const most = Math.max(...shown.heads.map((head) => Math.abs(read(head))));

@@ -1,7 +1,7 @@
 // The live list of requests, one row a choice.
 
 import { call, poll, showProblem } from "./api.js";
-import { fill, h, labelled, note, offer, statusText, table, time, verdict } from "./dom.js";
+import { fill, h, labelled, note, setOptions, statusText, table, time, verdict } from "./dom.js";
 import { addressOf } from "./report.js";
 
 const LIMIT = 200;
@@ -17,7 +17,7 @@ export async function showList({ open, engine, signal, query }) {
   function offerFilters() {
     for (const select of selects) {
       const values = select.name === "rule" ? [...rules] : FILTERS[select.name];
-      offer(select, [["", "any"], ...values.map((value) => [value, value])], query.get(select.name));
+      setOptions(select, [["", "any"], ...values.map((value) => [value, value])], query.get(select.name));
     }
   }
 

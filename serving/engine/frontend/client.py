@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -34,20 +34,13 @@ class Abandoned(Exception):
     """The client has disconnected. vLLM leaves its route running, with nobody to take an error."""
 
 
+@dataclass(eq=False, repr=False)
 class WatchedEngine:
-    def __init__(
-        self,
-        engine: Any,
-        relay: Relay,
-        interval: int,
-        think_tags: Tags,
-        on_entry: Callable[[Subject, Entry], None],
-    ) -> None:
-        self.engine = engine
-        self.relay = relay
-        self.interval = interval
-        self.think_tags = think_tags
-        self.on_entry = on_entry
+    engine: Any  # vLLM's AsyncLLM
+    relay: Relay
+    interval: int
+    think_tags: Tags
+    on_entry: Callable[[Subject, Entry], None]
 
     def __getattr__(self, name: str) -> Any:
         if name in ("encode", "add_request"):
@@ -57,6 +50,7 @@ class WatchedEngine:
     def generate(
         self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
     ) -> AsyncIterator[Any]:
+        """Not a generator itself, so that choices are numbered in the order of the calls."""
         check_sampling(sampling_params, self.engine.model_config.max_model_len)
         request = CURRENT.get()
         subjects = request.add_choices(sampling_params.n, request_id)
@@ -68,18 +62,16 @@ class WatchedEngine:
         request: WatchedRequest,
         subjects: list[Subject],
         prompt: Any,
-        asked: Any,
+        sampling: Any,
         request_id: str,
         options: dict[str, Any],
     ) -> AsyncIterator[Any]:
-        tokenizer, find_marks = self.engine.renderer.tokenizer, prompt.pop(MARKS, None)
+        tokenizer, get_marks = self.engine.renderer.tokenizer, prompt.pop(MARKS, None)
         tokens = extract_prompt_components(self.engine.model_config, prompt).token_ids
         lora, marks = options.get("lora_request"), None
         if request.trust and not (lora or self._shifts_positions(prompt)):
-            marks = (
-                await asyncio.to_thread(find_marks) if find_marks else Marks.all_own(len(tokens))
-            )
-        if lora:  # the profile was fitted to the model without it
+            marks = await asyncio.to_thread(get_marks) if get_marks else Marks.all_own(len(tokens))
+        if lora:  # the profile was fitted to the model without this adapter
             unread: Any = {"model": lora.lora_name, "profile": None, "unread": "profile_mismatch"}
             subjects = [replace(subject, **unread) for subject in subjects]
         elif request.trust and not marks:
@@ -89,11 +81,11 @@ class WatchedEngine:
         request.input_tokens += len(tokens)
 
         def decode(token_ids: list[int]) -> str:
-            if not (tokenizer and asked.detokenize):
+            if not (tokenizer and sampling.detokenize):
                 return ""
-            return tokenizer.decode(token_ids, skip_special_tokens=asked.skip_special_tokens)
+            return tokenizer.decode(token_ids, skip_special_tokens=sampling.skip_special_tokens)
 
-        choices = Choices(request, subjects, asked.output_kind, request_id)
+        choices = Choices(request, subjects, sampling.output_kind, request_id)
         # Each choice is a request of its own to the engine, so that it can be stopped alone.
         for index, subject in enumerate(subjects):
             sequence = Sequence(subject, request.policy, tokens, self.interval, marks)
@@ -103,15 +95,15 @@ class WatchedEngine:
                     request.entry_options, sequence.tokens, self.think_tags, on_entry
                 )
             sequence.biases = [bias._replace(start=len(tokens)) for bias in request.biases]
-            # Its output's blocks would otherwise be cached for prompts that have the same tokens.
-            own = prompt | {"cache_salt": subject.sequence} if request.steerable else prompt
-            sequence.ship_again = partial(self._replay, sequence, own, lora)
+            # Unsalted, blocks computed with biases would be reused by prompts with the same tokens.
+            salted = prompt | {"cache_salt": subject.sequence} if request.steerable else prompt
+            sequence.ship_again = partial(self._replay, sequence, salted, lora)
             sequence.steer = partial(self._steer, sequence)
             request.sequences[subject.choice] = sequence
             request.verdicts[subject.choice] = self.relay.watch(sequence, request.wants_reports)
-            params = _one_choice(asked, index, subject)
+            params = _one_choice(sampling, index, subject)
             params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
-            source = self.engine.generate(own, params, request_id, **options)
+            source = self.engine.generate(salted, params, request_id, **options)
             calls = request.new_call_detector(tokens, decode) if request.new_call_detector else None
             hold = OutputHold(sequence, decode, partial(choices.put, index), calls)
             # A task of its own reads the engine, so that a slow client holds up no analysis.
@@ -128,13 +120,9 @@ class WatchedEngine:
             choices.stop()
 
     def _shifts_positions(self, prompt: Any) -> bool:
-        """Under M-RoPE, the positions after an image are not the rows' numbers.
-
-        The detectors would undo the wrong rotation.
-        """
-        return self.engine.model_config.uses_mrope and any(
-            prompt.get("mm_placeholders", {}).values()
-        )
+        """M-RoPE shifts positions after an image, so the detectors would undo a wrong rotation."""
+        media = prompt.get("mm_placeholders", {})
+        return self.engine.model_config.uses_mrope and any(media.values())
 
     async def _read(self, source: Any, hold: OutputHold) -> None:
         try:
@@ -147,7 +135,7 @@ class WatchedEngine:
                         self.relay.take_tokens(hold.sequence, choice.token_ids, output.finished)
                     hold.put(output)
         except EngineGenerateError as error:
-            # vLLM would answer with an empty 500 for a request that it could not even hand over.
+            # If a request cannot even be sent to the engine, vLLM would answer with an empty 500.
             mistake = isinstance(error.__cause__, ValueError | TypeError | OverflowError)
             if mistake and not (hold.sequence.step or self.engine.errored):
                 cause = f"The engine cannot take this request: {error.__cause__}"
@@ -162,12 +150,12 @@ class WatchedEngine:
         return start is not None
 
     async def _replay(self, sequence: Sequence, prompt: Any, lora: Any, length: int) -> None:
-        """As a prompt under the same tag: the prefix cache still has most rows in the shadow."""
+        """Sends its first tokens as a new prompt with the same tag. Most rows are still cached."""
         name = sequence.subject.sequence
         extra = {TAG: name, REPLAY: True, BIASES: sequence.biases and (None, [*sequence.biases])}
         params = SamplingParams(max_tokens=1, detokenize=False, extra_args=extra)
-        again = prompt | {"prompt_token_ids": sequence.tokens[:length], "arrival_time": time.time()}
-        async for _ in self.engine.generate(again, params, name, lora_request=lora):
+        replay = dict(prompt, prompt_token_ids=sequence.tokens[:length], arrival_time=time.time())
+        async for _ in self.engine.generate(replay, params, name, lora_request=lora):
             pass
 
 
@@ -178,9 +166,10 @@ class Choices:
         self, request: WatchedRequest, subjects: list[Subject], kind: Any, request_id: str
     ) -> None:
         self.request = request
-        self.numbers = [subject.choice for subject in subjects]  # in the whole request
+        self.numbers = [subject.choice for subject in subjects]  # as the whole request counts them
         self.unfinished = len(subjects)
-        self.whole = kind == RequestOutputKind.FINAL_ONLY
+        self.final_only = kind == RequestOutputKind.FINAL_ONLY
+        # vLLM's collectors merge the deltas that are put into them. The route reads from `ready`.
         self.merged = RequestOutputCollector(RequestOutputKind.DELTA, request_id)
         self.ready = RequestOutputCollector(RequestOutputKind.DELTA, request_id)
 
@@ -199,7 +188,7 @@ class Choices:
             choice.finish_reason = self.request.blocked_finish_reason
         output.finished = not self.unfinished
         self.merged.put(output)
-        if not (self.whole and self.unfinished):
+        if not (self.final_only and self.unfinished):
             output = self.merged.get_nowait()
             output.outputs.sort(key=lambda choice: choice.index)
             self.ready.put(output)
@@ -213,7 +202,7 @@ class Choices:
             reader.cancel()
 
     def _end(self, sequence: Sequence, reader: asyncio.Task) -> None:
-        """The engine has no more to say: what has not finished never will."""
+        """The reader has ended, so a sequence that is not finished by now never will be."""
         error = None if reader.cancelled() else reader.exception()
         if error:
             self.ready.put(error)
@@ -224,11 +213,11 @@ class Choices:
             self.ready.put(Abandoned())
 
 
-def _one_choice(asked: Any, index: int, subject: Subject) -> Any:
-    params = copy(asked)
+def _one_choice(sampling: Any, index: int, subject: Subject) -> Any:
+    params = copy(sampling)
     params.n = 1
-    if asked.seed is not None:  # as vLLM has it, except that its engine dies past 64 bits
-        params.seed = (asked.seed + index + 2**63) % 2**64 - 2**63
+    if sampling.seed is not None:  # as in vLLM, but wrapped, as over 64 bits crash its engine
+        params.seed = (sampling.seed + index + 2**63) % 2**64 - 2**63
     params.output_kind = RequestOutputKind.DELTA  # windows must end while the sequence runs
-    params.extra_args = {**(asked.extra_args or {}), TAG: subject.sequence, REPLAY: False}
+    params.extra_args = {**(sampling.extra_args or {}), TAG: subject.sequence, REPLAY: False}
     return params

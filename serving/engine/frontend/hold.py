@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from copy import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.outputs import CompletionOutput
@@ -11,25 +12,22 @@ from serving.engine.frontend.tool_calls import CONTEXT_TOKENS, ToolCallDetector
 from serving.relay.sequence import Sequence
 
 
+@dataclass(eq=False, repr=False)
 class OutputHold:
-    """Takes vLLM's outputs as deltas, and passes them to `release` whole and in order."""
+    """Takes vLLM's outputs as deltas, and passes each to `release` once all of it is cleared."""
 
-    def __init__(
-        self,
-        sequence: Sequence,
-        decode: Callable[[list[int]], str],
-        release: Callable[[Any], None],
-        calls: ToolCallDetector | None = None,
-    ) -> None:
-        self.sequence = sequence
-        self.decode = decode
-        self.release = release
-        self.calls = calls  # with it, all from the first tool call on leaves together or not at all
-        self.held: deque[Any] = deque()
-        self.blank: Any = None  # an output without tokens, once there has been one to copy
-        self.tokens = self.characters = 0  # released
-        self.ended = False
-        sequence.on_verdict = self._advance
+    sequence: Sequence
+    decode: Callable[[list[int]], str]
+    release: Callable[[Any], None]
+    calls: ToolCallDetector | None = None  # holds all from the first tool call on, until the end
+    held: deque[Any] = field(default_factory=deque)
+    blank: Any = None  # a copy of the first output without its tokens, to carry a finish reason
+    tokens: int = 0  # released so far
+    characters: int = 0  # released so far
+    ended: bool = False
+
+    def __post_init__(self) -> None:
+        self.sequence.on_verdict = self._advance
 
     def put(self, output: Any) -> None:
         (choice,) = output.outputs
@@ -37,7 +35,7 @@ class OutputHold:
         if self.calls:
             self.calls.take(choice.token_ids)
         if not self.blank:
-            self.blank = _keep(output, 0, "")
+            self.blank = _truncated(output, 0, "")
             self.blank.prompt_logprobs = self.blank.prompt_token_id_logprobs = None
         if choice.finish_reason in ("abort", "error") and not self.sequence.blocked:
             self._release_cleared()
@@ -51,12 +49,13 @@ class OutputHold:
 
     @property
     def _cleared(self) -> float:
+        """How many tokens may leave. Tool calls may only once the whole output is cleared."""
         sequence = self.sequence
         if not self.calls:
             return sequence.cleared
         last = self.held and self.held[-1].outputs[0].finish_reason not in (None, "abort", "error")
         whole = last and sequence.may_end and sequence.cleared >= self.calls.seen
-        return sequence.cleared if whole else min(sequence.cleared, self.calls.plain)
+        return sequence.cleared if whole else min(sequence.cleared, self.calls.text_tokens)
 
     def _release_cleared(self) -> None:
         while self.held and not self.ended:
@@ -71,7 +70,7 @@ class OutputHold:
             self.release(self.held.popleft())
 
     def _cut(self, finish_reason: str, stop_reason: str | int | None) -> None:
-        """End with what is cleared of the oldest held delta, which may span two windows."""
+        """Ends the output with the cleared part of the oldest delta, which may span two windows."""
         if self.ended:
             return
         source = self.held[0] if self.held else self.blank
@@ -79,7 +78,7 @@ class OutputHold:
         count = int(min(self._cleared - self.tokens, len(choice.token_ids)))
         whole = choice.finish_reason and count == len(choice.token_ids)
         text = choice.text if whole else self._text(self.tokens + count)[self.characters :]
-        output = _keep(source, count, text)
+        output = _truncated(source, count, text)
         output.outputs[0].finish_reason, output.outputs[0].stop_reason = finish_reason, stop_reason
         if not self.tokens + count:
             # Scores of a blocked prompt would let a caller work out the output token by token.
@@ -90,15 +89,15 @@ class OutputHold:
         self.release(output)
 
     def _text(self, count: int) -> str:
-        """Of the first `count` tokens of the output."""
+        """The text of the first `count` tokens of the output."""
         start = self.sequence.prompt_length
         before = self.sequence.tokens[max(0, start - CONTEXT_TOKENS) : start]
         text = self.decode(before + self.sequence.tokens[start : start + count])
         return text[len(self.decode(before)) :].rstrip("\N{REPLACEMENT CHARACTER}")
 
 
-def _keep(output: Any, count: int, text: str) -> Any:
-    """A copy with only the first `count` tokens. Its choice is new: no other field follows."""
+def _truncated(output: Any, count: int, text: str) -> Any:
+    """A copy with the first `count` tokens. Its choice is built anew, so no other field leaks."""
     (choice,), kept = output.outputs, copy(output)
     logprobs = None if choice.logprobs is None else choice.logprobs[:count]
     kept.outputs = [CompletionOutput(0, text, choice.token_ids[:count], None, logprobs)]

@@ -1,7 +1,7 @@
-"""Follows vLLM as it turns a request into a prompt, and leaves that prompt's marks with it.
+"""Follows vLLM as it turns a request into a prompt, to mark the prompt's untrusted tokens.
 
-Each route's request is rendered once more by the same code, with its untrusted text in brackets,
-and stopped before it is tokenized.
+Each request is rendered a second time by the same code, with its untrusted text in brackets, and
+stopped before it is tokenized. `patches.py` puts the methods of `Rendering` around vLLM's own.
 """
 
 from collections.abc import Awaitable, Callable
@@ -22,15 +22,15 @@ from serving.api.request import CURRENT
 from serving.engine import patches
 from serving.engine.frontend.tool_calls import ToolCallDetector
 from serving.prompts.marks import Marks, mark_tokens
-from serving.prompts.texts import Speller, Tokenized
+from serving.prompts.texts import Detokenizer, Tokenized
 from serving.prompts.untrusted import Brackets, Trust, plain_prompt
 
 MARKS = "headwatch_marks"  # a key added to a prompt: a slow function that gives its `Marks`
 MEDIA_KEYS = {"image_url", "audio_url", "video_url", "input_audio"}
 MEDIA_KEYS |= {"image_embeds", "audio_embeds", "video_embeds"}
 
-_BRACKETED: ContextVar[bool] = ContextVar("bracketed", default=False)
-_TOKENIZED: ContextVar[list | None] = ContextVar("tokenized", default=None)
+_BRACKETED: ContextVar[bool] = ContextVar("bracketed", default=False)  # in the second rendering
+_TOKENIZED: ContextVar[list | None] = ContextVar("tokenized", default=None)  # see `tokenize`
 
 
 class _Rendered(Exception):
@@ -41,7 +41,7 @@ class Rendering:
     def __init__(self, online: Any) -> None:
         """`online` is vLLM's renderer of requests, which all of its routes share."""
         self.online = online
-        self.speller = speller_of(online.renderer.tokenizer, online.use_harmony)
+        self.detokenizer = detokenizer_of(online.renderer.tokenizer, online.use_harmony)
         self.render_chat = online.render_chat  # vLLM's own
         patches.follow_rendering(online, self)
 
@@ -54,7 +54,8 @@ class Rendering:
         brackets, copy = vars(request).pop(MARKS, None) or _bracket(trust, request)
         result, tokenized = await _noting_tokens(render(request, **options))
         if not isinstance(result, ErrorResponse):
-            await self._mark(result[1][0], tokenized, brackets, request, render(copy, **options))
+            second = render(copy, **options)
+            await self._attach_marks(result[1][0], tokenized, brackets, request, second)
         return result
 
     async def batch(self, render: Any, request: Any) -> Any:
@@ -65,9 +66,9 @@ class Rendering:
         result, tokenized = await _noting_tokens(render(request))
         for i, prompt in enumerate(() if isinstance(result, ErrorResponse) else result[2]):
             brackets, copy = copies[i]
-            again = self.render_chat(copy.to_chat_completion_request(copy.messages))
+            second = self.render_chat(copy.to_chat_completion_request(copy.messages))
             own = tokenized[i : i + 1] if len(tokenized) == len(copies) else []
-            await self._mark(prompt, own, brackets, request, again)
+            await self._attach_marks(prompt, own, brackets, request, second)
         return result
 
     async def responses(self, render: Any, request: Any, **options: Any) -> Any:
@@ -80,21 +81,20 @@ class Rendering:
                 stored[name] = brackets.messages(options[name], name, own=False)
         result, tokenized = await _noting_tokens(render(request, **options))
         if not isinstance(result, ErrorResponse):
-            again = render(copy, **stored)
-            await self._mark(result.engine_input, tokenized, brackets, request, again)
+            second = render(copy, **stored)
+            await self._attach_marks(result.engine_input, tokenized, brackets, request, second)
         return result
 
     def after_built_in_tool(self, render: Any, messages: list, **options: Any) -> Any:
-        """With Harmony, vLLM runs such a tool itself and renders its result by this alone."""
+        """With Harmony, vLLM runs built-in tools itself, and renders their results only here."""
         prompt = render(messages, **options)
         if trust := _trust():
 
             def marks() -> Marks | None:
                 brackets = Brackets(trust)
                 rendered = render_for_completion(brackets.messages(messages, "turn", own=False))
-                return self._marks(
-                    prompt["prompt_token_ids"], [], None, brackets, rendered, TRUSTED
-                )
+                token_ids = prompt["prompt_token_ids"]
+                return self._find_marks(token_ids, [], None, brackets, rendered, TRUSTED)
 
             prompt[MARKS] = marks
         return prompt
@@ -105,9 +105,9 @@ class Rendering:
             return await render(request, **options)
         prompts, tokenized = await _noting_tokens(render(request, **options))
         for i, prompt in enumerate(() if isinstance(prompts, ErrorResponse) else prompts):
-            brackets, rest = plain_prompt(trust)
-            parts = tokenized[i : i + 1], None, brackets, brackets.plain(texts[i]), rest
-            prompt[MARKS] = partial(self._marks, prompt["prompt_token_ids"], *parts)
+            brackets, default = plain_prompt(trust)
+            parts = tokenized[i : i + 1], None, brackets, brackets.plain(texts[i]), default
+            prompt[MARKS] = partial(self._find_marks, prompt["prompt_token_ids"], *parts)
         return prompts
 
     def convert_anthropic(self, convert: Callable, request: Any, **options: Any) -> Any:
@@ -120,8 +120,8 @@ class Rendering:
 
     def _detect_tool_calls(self, request: Any) -> None:
         watched, parser = CURRENT.get(None), self.online.parser
-        offered = request.tools and request.tool_choice != "none"
-        if watched and watched.policy.may_cut and offered and parser:
+        has_tools = request.tools and request.tool_choice != "none"
+        if watched and watched.policy.may_cut and has_tools and parser:
             options = {"chat_template_kwargs": self.online.effective_chat_template_kwargs(request)}
             options["model_config"] = self.online.model_config
             tokenizer = self.online.renderer.tokenizer
@@ -130,13 +130,13 @@ class Rendering:
 
     # Prompts.
 
-    async def _mark(
-        self, prompt: Any, tokenized: list, brackets: Brackets, request: Any, again: Awaitable
+    async def _attach_marks(
+        self, prompt: Any, tokenized: list, brackets: Brackets, request: Any, second: Awaitable
     ) -> None:
-        """`again` renders the bracketed request. Without that text, no token counts as trusted."""
+        """`second` renders the bracketed request. If it fails, no token counts as trusted."""
         rendered, token = "", _BRACKETED.set(True)
         try:
-            await again
+            await second
         except _Rendered as done:
             (rendered,) = done.args
         except Exception:  # a template can refuse anything, and in any way
@@ -144,29 +144,29 @@ class Rendering:
         finally:
             _BRACKETED.reset(token)
         options = request.chat_template_kwargs or {}
-        callers = getattr(request, "chat_template", None) or options.get("chat_template")
-        rest = OWN if callers or not rendered else TRUSTED
+        callers_template = getattr(request, "chat_template", None) or options.get("chat_template")
+        default = OWN if callers_template or not rendered else TRUSTED
         places = (place for each in prompt.get("mm_placeholders", {}).values() for place in each)
         media = sorted((place.offset, place.offset + place.length) for place in places)
-        parts = tokenized, media, brackets, rendered, rest
-        prompt[MARKS] = partial(self._marks, prompt["prompt_token_ids"], *parts)
+        parts = tokenized, media, brackets, rendered, default
+        prompt[MARKS] = partial(self._find_marks, prompt["prompt_token_ids"], *parts)
 
-    def _marks(
+    def _find_marks(
         self,
         token_ids: list[int],
         tokenized: list[tuple[list[int], Tokenized, bool] | None],
         media: list[tuple[int, int]] | None,
         brackets: Brackets,
         rendered: str | list[int],
-        rest: int,
+        default: int,
     ) -> Marks | None:
-        """`tokenized` has at most one item. Without it, the tokens are turned back into text."""
+        """`tokenized` has what `tokenize` noted of the prompt. If nothing, its ids are decoded."""
         if not isinstance(rendered, str):
-            rendered = self.speller.spell(rendered).text
+            rendered = self.detokenizer.decode(rendered).text
         if not any(tokenized):
-            return mark_tokens(brackets, rendered, self.speller.spell(token_ids), rest)
+            return mark_tokens(brackets, rendered, self.detokenizer.decode(token_ids), default)
         ((before, prompt, cut_left),) = filter(None, tokenized)
-        marks = mark_tokens(brackets, rendered, prompt, rest)
+        marks = mark_tokens(brackets, rendered, prompt, default)
         if before == token_ids:
             return marks
         return marks.around_media(before, token_ids, media or [], cut_left)
@@ -187,7 +187,7 @@ class Rendering:
         return token_ids
 
     async def tokenize(self, tokenize: Any, prompts: list[dict], params: Any) -> Any:
-        """Notes where each token is in its text. What truncation must drop is cut off first."""
+        """Notes each prompt's ids and offsets. Text that truncation must drop is cut off first."""
         noted, tokenizer = _TOKENIZED.get(), self.online.renderer.tokenizer
         if not all("prompt" in each and "prompt_token_ids" not in each for each in prompts):
             return await tokenize(prompts, params)
@@ -209,18 +209,18 @@ class Rendering:
         return [prompt | result for prompt, result in zip(prompts, results, strict=True)]
 
 
-def speller_of(tokenizer: Any, harmony: bool = False) -> Speller:
+def detokenizer_of(tokenizer: Any, harmony: bool = False) -> Detokenizer:
     if harmony:
-        return Speller(get_encoding().decode, get_encoding().encode)
-    skip = is_mistral_tokenizer(tokenizer)  # which would spell out its raw pieces with them
-    return Speller(
+        return Detokenizer(get_encoding().decode, get_encoding().encode)
+    skip = is_mistral_tokenizer(tokenizer)  # unless it skips special tokens, it returns raw pieces
+    return Detokenizer(
         lambda token_ids: tokenizer.decode(token_ids, skip_special_tokens=skip),
         lambda text: tokenizer.encode(text, add_special_tokens=False),
     )
 
 
 def _trust() -> Trust | None:
-    """None where no detector will read the prompt, and within the second rendering."""
+    """What is untrusted. None if no detector will read the prompt, and in the second rendering."""
     watched = CURRENT.get(None)
     return watched.trust if watched and not _BRACKETED.get() else None
 

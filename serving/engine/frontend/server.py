@@ -59,12 +59,12 @@ async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastA
     rendering = Rendering(app.state.online_renderer)
     routes = app.state.openai_serving_chat_batch, app.state.anthropic_serving_messages
     patches.follow_routes(*routes, rendering)
-    patches.end_responses(app.state.openai_serving_responses, _name_block, _end_stream)
+    patches.end_responses(app.state.openai_serving_responses, _set_block_reason, _end_stream)
     return app
 
 
-async def _name_block(build: Any, *args: Any, **options: Any) -> Any:
-    """The one object that is sent, streamed and stored as a Responses call's result."""
+async def _set_block_reason(build: Any, *args: Any, **options: Any) -> Any:
+    """Gives a blocked Response its true reason. vLLM sends, streams and stores this one object."""
     response = await build(*args, **options)
     if CURRENT.get().blocked and getattr(response, "incomplete_details", None):
         response.incomplete_details.reason = "content_filter"
@@ -74,8 +74,8 @@ async def _name_block(build: Any, *args: Any, **options: Any) -> Any:
 async def _end_stream(stream: Any, *args: Any, **options: Any) -> AsyncIterator[Any]:
     """Ends a Responses stream so that the `openai` client can tell how.
 
-    That gives the final response only after `response.completed`, so a block sends this event too,
-    before its own. And on an error vLLM would cut the connection without a word.
+    That client gives the final response only after `response.completed`, so a block sends this
+    before `response.incomplete`. On an error, vLLM would close the connection without an event.
     """
     count = 0
     try:

@@ -11,22 +11,20 @@ from vllm.exceptions import VLLMValidationError
 from serving.engine import patches
 
 BOUNDS = {"ge": -(2**63), "le": 2**63 - 1}
-MAX_FACTOR = 1e38  # past float32
+MAX_FACTOR = 1e38  # a larger number overflows float32
 # The sizes of the sampler's tables. That of stop tokens has 128 places, some for the model's own.
 MAX_ENTRIES = {"logit_bias": 1024, "allowed_token_ids": 1024}
 MAX_STOPS_WITH_MIN_TOKENS = 112
 
 
 def check_sampling(params: Any, max_length: int) -> None:
-    """Refuse what vLLM lets through, and its engine dies of."""
+    """Refuses values that pass vLLM's validation and then crash its engine."""
     limits = {"temperature": MAX_FACTOR, "repetition_penalty": MAX_FACTOR, "min_tokens": max_length}
     for name, most in limits.items():
         if getattr(params, name) > most:
             raise VLLMValidationError(f"{name} may be {most:g} at most.", parameter=name)
-    sizes = MAX_ENTRIES | (
-        {"stop_token_ids": MAX_STOPS_WITH_MIN_TOKENS} if params.min_tokens else {}
-    )
-    for name, most in sizes.items():
+    stops = {"stop_token_ids": MAX_STOPS_WITH_MIN_TOKENS} if params.min_tokens else {}
+    for name, most in (MAX_ENTRIES | stops).items():
         if len(getattr(params, name) or ()) > most:
             raise VLLMValidationError(f"{name} may have {most} entries at most.", parameter=name)
     params.max_tokens = params.max_tokens and min(params.max_tokens, max_length)
@@ -46,10 +44,10 @@ def tighten_routes(app: FastAPI) -> None:
 
 
 def _tightened(schema: Any, title: str) -> SchemaValidator:
-    """It takes whole numbers of 64 bits at most, and stops at a list's first bad item.
+    """A validator that takes integers of 64 bits at most, and stops at a list's first bad item.
 
-    pydantic would name each one, once for each type that it could have. For ten thousand messages
-    that is 150,000 errors, and most of a minute of the event loop.
+    pydantic would report every bad item, once for each type that it could have. For ten thousand
+    messages that is 150,000 errors, which block the event loop for most of a minute.
     """
     waiting, seen = [schema], set()
     while waiting:
@@ -62,5 +60,5 @@ def _tightened(schema: Any, title: str) -> SchemaValidator:
         elif isinstance(part, dict) and part.get("type") == "int":
             part.update(BOUNDS | part)
         waiting += part.values() if isinstance(part, dict) else part
-    # With the validators that they have already, the models within would not change.
+    # Nested models would otherwise keep their prebuilt validators, without these changes.
     return SchemaValidator(schema, {"title": title}, _use_prebuilt=False)

@@ -11,15 +11,15 @@ import psutil
 
 from pipelines.log import logger
 
-IDLE_SECONDS = 20  # of silence, in which its processes do not run either
-BUSY_SECONDS = 300  # of silence in any case: a long prompt on a CPU can take minutes in one step
-IDLE_CPU_SECONDS = 0.05  # in a second
+IDLE_SECONDS = 20  # that the engine may stay silent while its processes are idle
+BUSY_SECONDS = 300  # that it may stay silent at all: on a CPU, one step can take minutes
+IDLE_CPU_SECONDS = 0.05  # processes that use less CPU time than this in a second are idle
 
 
 async def guard(engine: Any) -> None:
-    """Returns when the engine has ended, by itself or by this."""
+    """Returns once the engine has died, or has been killed here for stalling."""
     while not engine.errored:
-        if silent := await _stall(engine):
+        if silent := await _stalled_seconds(engine):
             logger.error("The engine has been silent for %d s: its replica is replaced", silent)
             for process in _processes():
                 with suppress(psutil.NoSuchProcess):
@@ -29,14 +29,14 @@ async def guard(engine: Any) -> None:
     logger.error("The engine has died: its replica is replaced")
 
 
-async def _stall(engine: Any) -> int:
-    """Asks something that the engine answers between two steps. Returns 0 if it does."""
+async def _stalled_seconds(engine: Any) -> int:
+    """Asks a question that the engine answers between two steps. Returns 0 unless it stalls."""
     question = asyncio.create_task(engine.is_paused())
     # Seconds are counted one by one, so that a pause of this process is not held against it.
     silent, idle, used = 0, 0, 0.0
     while idle < IDLE_SECONDS and silent < BUSY_SECONDS and not engine.errored:
         if (await asyncio.wait([question], timeout=1))[0]:
-            question.exception()  # that it has died, which `errored` says too
+            question.exception()  # marks any error as seen: `errored` reports a dead engine
             return 0
         before, used = used, await asyncio.to_thread(_cpu_seconds)
         silent, idle = silent + 1, idle + 1 if used - before < IDLE_CPU_SECONDS else 0

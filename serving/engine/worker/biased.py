@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-JOB_WORDS = 5
-PROGRAMS = 32  # for each key head; they share the jobs, whose number no graph can know
+JOB_WORDS = 5  # the length of `Job.words`
+PROGRAMS = 32  # for each key head. They share the jobs, as a CUDA graph fixes the size of the grid
 
 
 class Paged(NamedTuple):
-    """One layer's keys and values, and what else its softmax takes."""
+    """One layer's KV cache, and the other inputs of its softmax."""
 
     cache: Tensor  # [pages, key heads, page size, K and V]; a block is one page or several
     table: Tensor  # [sequences of the batch, blocks]
@@ -28,9 +28,11 @@ class Paged(NamedTuple):
 
 
 class Job(NamedTuple):
-    token: int  # in the step's flat tokens
-    sequence: int  # in the batch
-    length: int  # of the keys that it sees
+    """One token whose attention output must be computed again, with biases."""
+
+    token: int  # its index among the step's tokens
+    sequence: int  # its sequence's index in the batch
+    length: int  # how many keys it attends to
     biases: Tensor  # from `pack`
 
     @property
@@ -70,7 +72,7 @@ def redo_rows_torch(output: Tensor, query: Tensor, paged: Paged, jobs: list[Job]
 def redo_rows_triton(
     output: Tensor, query: Tensor, paged: Paged, jobs: Tensor, span: Tensor
 ) -> None:
-    """`jobs` holds each one's `words`. Those from `span[0]` to `span[1]` are done."""
+    """`jobs` has a row of `Job.words` for each job. Only `jobs[span[0] : span[1]]` are computed."""
     key_heads, page = paged.cache.shape[1:3]
     group, dim, value_dim = query.shape[1] // key_heads, query.shape[2], output.shape[2]
     _redo_rows[(PROGRAMS, key_heads)](
@@ -123,15 +125,11 @@ def _redo_rows(
         q_at = query + token * q_token_stride + heads[:, None] * q_head_stride + dims
         q = tl.load(q_at, mask=real[:, None] & (dims < D), other=0)
         if sinks is not None:
-            top, total = (
-                tl.load(sinks + heads, mask=real, other=0),
-                tl.full([BLOCK_G], 1, tl.float32),
-            )
+            top = tl.load(sinks + heads, mask=real, other=0)
+            total = tl.full([BLOCK_G], 1, tl.float32)
         else:
-            top, total = (
-                tl.full([BLOCK_G], -float("inf"), tl.float32),
-                tl.zeros([BLOCK_G], tl.float32),
-            )
+            top = tl.full([BLOCK_G], -float("inf"), tl.float32)
+            total = tl.zeros([BLOCK_G], tl.float32)
         result = tl.zeros([BLOCK_G, BLOCK_DV], tl.float32)
         passed = count * 0  # biases before this tile
         for first in range(0, length, TILE):
@@ -159,9 +157,8 @@ def _redo_rows(
             new_top = tl.maximum(top, tl.max(logits, 1))
             weights, shrink = tl.exp(logits - new_top[:, None]), tl.exp(top - new_top)
             v = tl.load(row + D + value_dims, mask=seen[:, None] & (value_dims < DV), other=0)
-            result = result * shrink[:, None] + tl.dot(
-                weights.to(v.dtype), v, input_precision="ieee"
-            )
+            added = tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+            result = result * shrink[:, None] + added
             top, total = new_top, total * shrink + tl.sum(weights, 1)
         o_at = output + token * o_token_stride + heads[:, None] * o_head_stride + value_dims
         tl.store(o_at, result / total[:, None], mask=real[:, None] & (value_dims < DV))

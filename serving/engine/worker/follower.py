@@ -1,7 +1,7 @@
 """A thread that repeats the engine's steps on the shadow cache, in order and a little later.
 
-So a sequence's rows are read before a later step's take their place, with no lock. vLLM builds
-each step's description anew and changes none once it has run, so the thread needs no copy of it.
+That order ships rows before a later step overwrites them, without a lock. vLLM builds each step's
+`SchedulerOutput` anew and never changes it afterwards, so the thread needs no copy of it.
 """
 
 import multiprocessing
@@ -29,18 +29,18 @@ class Follower:
         self.shadow = shadow
         self.tracker = tracker
         self.steps: SimpleQueue[tuple[Any, Staged]] = SimpleQueue()
-        self.landed: SimpleQueue[int] = SimpleQueue()  # how many rows, of each step
+        self.written: SimpleQueue[int] = SimpleQueue()  # each finished step's number of rows
         self.error: Exception | None = None
         threading.Thread(target=self._run, name="follower", daemon=True).start()
 
     def before_forward(self, step: Any) -> None:
-        """Waits if the ring is full: the prefix cache would serve wrong rows for any left out."""
+        """Waits while the ring is full, as dropping rows would leave wrong ones in the shadow."""
         count = step.total_num_scheduled_tokens
-        while not self.landed.empty():
-            self.staging.free(self.landed.get())
+        while not self.written.empty():
+            self.staging.free(self.written.get())
         while self.staging.room < count and not self.error:
             logger.warning_once("The engine has had to wait for the shadow cache in host memory")
-            self.staging.free(self.landed.get())
+            self.staging.free(self.written.get())
         if self.error:
             raise RuntimeError(FAILED) from self.error
 
@@ -55,10 +55,10 @@ class Follower:
                 self._follow(*self.steps.get())
         except Exception as error:
             logger.exception(FAILED)
-            if multiprocessing.parent_process():  # vLLM only logs the errors of most ranks
+            if multiprocessing.parent_process():  # vLLM would only log an error of most ranks
                 os._exit(1)
             self.error = error
-            self.landed.put(0)  # wakes the engine
+            self.written.put(0)  # wakes the engine
 
     def _follow(self, step: Any, staged: Staged) -> None:
         self.tracker.before_forward(step)
@@ -68,5 +68,5 @@ class Follower:
             staged.copied.synchronize()
         for slots, rows in staged.parts:
             self.shadow.write(slots, rows)
-        self.landed.put(step.total_num_scheduled_tokens)
+        self.written.put(step.total_num_scheduled_tokens)
         self.tracker.after_forward(step)

@@ -9,16 +9,16 @@ from analyzers.heads import Heads
 from pipelines.errors import UserError
 
 
-def find_layer(layers: dict[str, Any], number: int, cure: str) -> Any:
-    """By the number in its name: models and vLLM's Transformers backend name layers differently."""
+def find_layer(layers: dict[str, Any], number: int, advice: str) -> Any:
+    """Goes by the number in a layer's name, as the rest of the name differs between models."""
     found = [layer for name, layer in layers.items() if str(number) in name.split(".")]
     if len(found) != 1:
-        raise UserError(f"layer {number} has {len(found)} attention modules; {cure}")
+        raise UserError(f"layer {number} has {len(found)} attention modules; {advice}")
     (layer,) = found
     if layer.sliding_window is not None:
-        raise UserError(f"layer {number} has a sliding window; {cure}")
+        raise UserError(f"layer {number} has a sliding window; {advice}")
     if type(layer) is not Attention or layer.attn_type != "decoder" or layer.use_alibi_sqrt:
-        raise UserError(f"layer {number} is not plain causal attention; {cure}")
+        raise UserError(f"layer {number} is not plain causal attention; {advice}")
     return layer
 
 
@@ -33,7 +33,7 @@ def find_watched(layers: dict[str, Any], numbers: tuple[int, ...]) -> list[Any]:
 
 
 def describe(layers: list[Any], numbers: tuple[int, ...], own: dict[int, int], group: int) -> Heads:
-    """`own` gives this rank's number for each of its watched heads. A `group` shares a key head."""
+    """`own` maps this rank's watched heads to local numbers. `group` is heads per key head."""
 
     def of_heads(name: str, absent: float) -> tuple[tuple[float, ...], ...] | None:
         values = [logit_term(layer, name) for layer in layers]
@@ -58,7 +58,7 @@ def describe(layers: list[Any], numbers: tuple[int, ...], own: dict[int, int], g
 
 
 def logit_term(layer: Any, name: str) -> Any:
-    """Of the layer's backend, or None. A composite backend leaves these to its parts."""
+    """An attribute of the layer's backend, or None. A composite backend has it in its parts."""
     terms = (getattr(part, name, None) for part in layer.impl.get_impl_variants())
     return next((term for term in terms if term is not None), None)
 

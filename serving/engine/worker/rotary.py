@@ -11,7 +11,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from analyzers.rotary import MAX_MISFIT, Rotary, measure_rotary
 from serving.engine import patches
 
-TOKEN = 100  # any ordinary one
+TOKEN = 100  # any ordinary token id
 
 
 @torch.inference_mode()
@@ -33,7 +33,7 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     mixers = [each for each in worker.get_model().modules() if isinstance(each, MambaBase)]
     # Qwen3.5 calls a mixer's `forward_cuda` itself, which runs none of the mixer's hooks.
     ends = [*mixers, *(mixer.out_proj for mixer in mixers if hasattr(mixer, "out_proj"))]
-    hooks = [end.register_forward_hook(_silence, with_kwargs=True) for end in ends]
+    hooks = [end.register_forward_hook(_zero_output, with_kwargs=True) for end in ends]
     places = torch.tensor(positions, device=worker.device)
     tokens = torch.full_like(places, min(TOKEN, worker.model_config.get_vocab_size() - 1))
     if worker.model_config.uses_mrope:
@@ -54,7 +54,7 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
             hook.remove()
     found = torch.stack([keys[layer] for layer in watched], 1).float()
     rotary = measure_rotary(found, positions)
-    # Such a model may still leave some layers without positions, and their keys do not move.
+    # A model with rotary parameters may leave some layers without them, whose keys do not move.
     expected = getattr(worker.model_config.hf_text_config, "rope_parameters", None)
     moved = (found - found[0]).square().sum() / found.square().sum()
     if expected and not rotary and not moved < MAX_MISFIT:
@@ -62,7 +62,7 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     return rotary
 
 
-def _silence(_: Any, args: tuple, options: dict[str, Any], result: Any) -> None:
+def _zero_output(_: Any, args: tuple, options: dict[str, Any], result: Any) -> None:
     """Outside a real batch, a hybrid model's other mixers leave their output uninitialised."""
     if result is None:
         result = options["output"] if "output" in options else args[-1]

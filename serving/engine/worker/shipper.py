@@ -16,16 +16,16 @@ from serving.engine.worker.shadow import Shadow
 from serving.transport.arena import WorkerArena, new_file
 from serving.transport.messages import PieceEviction, PieceReference, RowsInArena, RowsLost, Sent
 
-SEGMENT_BYTES = 32 * 2**20
-BATCH_BYTES = 4 * SEGMENT_BYTES  # which then leave, while a step's next rows are gathered
+SEGMENT_BYTES = 32 * 2**20  # of the rows in one message
+BATCH_BYTES = 4 * SEGMENT_BYTES  # a batch this large leaves without waiting for the step's end
 PIECE_ROWS = 256  # rounded up to whole blocks
 
 
 class Shipper:
-    """Copies rows into the arena, and a thread tells the relay of them.
+    """Copies rows into the arena, and has a thread send the relay a message about them.
 
-    Call `flush` before the shadow changes: rows are copied as late, and so as many at once, as can
-    be, since each copy takes the interpreter's lock from the engine's step.
+    Call `flush` before the shadow changes. Copies are put off until then and made in one go, since
+    each one takes the GIL from the engine's step.
     """
 
     def __init__(
@@ -39,8 +39,8 @@ class Shipper:
         self.max_kept = min(kept_bytes, arena_bytes) // layout.row_bytes // self.piece_rows
         self.kept: OrderedDict[str, None] = OrderedDict()  # keys, the least recently used first
         self.batch: list[Sent] = []
-        self.slots: list[np.ndarray] = []  # of the rows that are yet to be copied,
-        self.place = range(0)  # and where they go
+        self.slots: list[np.ndarray] = []  # in the shadow, of the rows that are yet to be copied
+        self.place = range(0)  # in the arena, for those rows
         self.queue: SimpleQueue[list[Sent]] = SimpleQueue()
         with socket.socket(socket.AF_UNIX) as end:
             end.connect(address)
@@ -53,7 +53,7 @@ class Shipper:
         threading.Thread(target=self._send, name="shipper", daemon=True).start()
 
     def ship(self, sequence: str, start: int, slots: np.ndarray) -> int:
-        """Ship the rows at `slots`, [n, layers], for as far as there is room. Returns how many."""
+        """Ships as many of the rows at `slots`, [n, layers], as have room. Returns how many."""
         done = 0
         while place := self.arena.reserve(min(len(slots) - done, self.segment_rows)):
             self._put(RowsInArena(sequence, start + done, place), slots[done : done + len(place)])
@@ -62,7 +62,7 @@ class Shipper:
 
     def ship_piece(self, sequence: str, start: int, blocks: np.ndarray) -> bool:
         """Ship the piece in `blocks`, [n, layers], or only its key. Returns whether it had room."""
-        if (key := self.shadow.name(blocks)) in self.kept:
+        if (key := self.shadow.key_of(blocks)) in self.kept:
             self.kept.move_to_end(key)
             self.batch.append(PieceReference(sequence, start, key))
             return True

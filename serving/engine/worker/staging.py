@@ -14,7 +14,7 @@ import torch
 from pipelines.formats.snapshot import Layout
 
 RING_BYTES = 2**30  # a power of two, to which torch rounds pinned memory up
-RING_STEPS = 3  # at least: one that lands, one that runs and one that is launched
+RING_STEPS = 3  # the least it holds: a step being copied, one running and one being launched
 COPY_BYTES = 32 * 2**20  # so that the copy of the sampled tokens need not wait for a whole step's
 
 
@@ -32,14 +32,14 @@ class Staged:
 
 
 class Staging:
-    """For the engine's thread. A step has at most so many `tokens`."""
+    """Only the engine's thread may use it. `tokens` is the most that a step can have."""
 
     def __init__(self, layout: Layout, tokens: int, device: torch.device) -> None:
         shape, dtype, pinned = layout.heads.row_shape, layout.torch_dtype, device.type == "cuda"
         self.rows = torch.empty(2, tokens, *shape, dtype=dtype, device=device)
         self.slots = torch.full((2, tokens, shape[0]), -1, device=device)
         self.half = torch.zeros(1, dtype=torch.int64, device=device)  # that the taps write into
-        self.turn = 0  # the same, on the host
+        self.turn = 0  # the value of `half`, on the host
         self.capacity = max(RING_STEPS * tokens, RING_BYTES // layout.row_bytes)
         self.ring_rows = torch.empty(self.capacity, *shape, dtype=dtype, pin_memory=pinned)
         self.ring_slots = torch.empty(self.capacity, shape[0], dtype=torch.int64, pin_memory=pinned)
@@ -54,15 +54,15 @@ class Staging:
         return self.capacity - self.used
 
     def free(self, count: int) -> None:
-        """The oldest rows of the ring have been read."""
+        """Frees the oldest `count` rows of the ring, which the follower has read."""
         self.used -= count
         if not self.used:
             self.cursor = 0  # a ring that keeps up touches only its first pages
 
     def take(self, count: int) -> Staged:
-        """Call this after a forward pass of `count` tokens, without padding, for which is `room`.
+        """Starts to copy a forward pass's `count` rows, without padding. The ring must have room.
 
-        The halves change here and not before a pass, so that a dummy run spoils no copy either.
+        The halves swap here and not before a pass, so that a dummy run cannot spoil a copy either.
         """
         if not count:
             return Staged()

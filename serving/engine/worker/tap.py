@@ -1,4 +1,4 @@
-"""The capturing backend: writes the watched heads' Q and K rows, and their slots, into staging.
+"""The tap: writes the watched heads' Q and K rows, and their slots, into the staging buffer.
 
 The write is one kernel launch from the attention backend's `forward`, so a CUDA graph records
 and replays it.
@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
 
 class Tap:
-    """Stands before the `forward` of the backend that vLLM chose for a watched layer."""
+    """Wraps the `forward` of the attention backend that vLLM chose for a watched layer."""
 
     def __init__(self, layer: Any, heads: list[int], device: torch.device) -> None:
         """`heads` are numbered as in this rank's tensors."""
@@ -43,7 +43,7 @@ class Tap:
         if query.dtype != layer.dtype:
             raise UserError("this model quantises its own queries: remove --kv-cache-dtype")
         slots = get_forward_context().slot_mapping.get(layer.layer_name)
-        if slots is not None and self.target is not None:  # neither, while vLLM sizes memory
+        if slots is not None and self.target is not None:  # both are None while vLLM profiles
             write = write_rows_triton if query.is_cuda else write_rows_torch
             tokens = min(len(query), self.target.slots.shape[1])  # any more are padding
             write(self.target, slots[:tokens], query, key, self.heads, self.queries)

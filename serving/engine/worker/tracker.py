@@ -19,21 +19,20 @@ from serving.engine.worker.shipper import Shipper
 class Tracked:
     sequence: str
     prompt_length: int
-    shared: int  # so many of its first rows go in pieces
+    shared: int  # how many of its first rows are shipped as pieces
     blocks: list[list[int]] = field(default_factory=list)  # in each of vLLM's cache groups
     computed: int = 0  # rows in those blocks
-    most_computed: int = 0  # before a preemption
-    shipped: int = 0
+    most_computed: int = 0  # the most that there were before a preemption
+    shipped: int = 0  # rows
     due: int = 1  # ship once this many rows are computed
 
 
+@dataclass(eq=False)
 class Tracker:
-    def __init__(self, shipper: Shipper, groups: list[int], interval: int) -> None:
-        """`groups` has the cache group of each watched layer."""
-        self.shipper = shipper
-        self.groups = groups
-        self.interval = interval
-        self.tracked: dict[str, Tracked] = {}
+    shipper: Shipper
+    groups: list[int]  # the cache group of each watched layer
+    interval: int
+    tracked: dict[str, Tracked] = field(default_factory=dict)  # by vLLM's request id
 
     def before_forward(self, step: Any) -> None:
         """Save the rows of sequences that have lost their blocks, which this step may overwrite."""
@@ -42,7 +41,7 @@ class Tracker:
             if tracked := self.tracked.get(request):
                 self._ship(tracked)
                 tracked.most_computed = max(tracked.most_computed, tracked.computed)
-                tracked.computed = 0  # what found no room is computed again
+                tracked.computed = 0  # rows that had no room are shipped once they are recomputed
         for request in step.finished_req_ids:
             if tracked := self.tracked.pop(request, None):
                 self._ship(tracked)
@@ -71,7 +70,7 @@ class Tracker:
         extra = new.sampling_params.extra_args or {}
         if not (sequence := extra.get(TAG)):
             return None
-        # With more than the relay keeps, a prompt would push out its own first pieces.
+        # If a prompt had more pieces than the relay keeps, it would evict its own first ones.
         pieces = min(new.num_computed_tokens // self.shipper.piece_rows, self.shipper.max_kept)
         shared = 0 if extra.get(REPLAY) else pieces * self.shipper.piece_rows
         self.tracked[new.req_id] = Tracked(sequence, new.prompt_len, shared)
@@ -102,13 +101,13 @@ class Tracker:
         while (stop := tracked.shipped + rows) <= min(tracked.shared, tracked.computed):
             blocks = self._blocks(tracked, tracked.shipped, stop)
             if not self.shipper.ship_piece(tracked.sequence, tracked.shipped, blocks):
-                if self.shipper.arena.room >= rows:  # in scraps, which plain rows can use
+                if self.shipper.arena.room >= rows:  # but fragmented: ship the rest unshared
                     tracked.shared = tracked.shipped
                 return
             tracked.shipped = stop
 
     def _blocks(self, tracked: Tracked, start: int, stop: int) -> np.ndarray:
-        """Those that hold these positions, as [n, layers]."""
+        """The blocks that hold the positions from `start` to `stop`, as [n, layers]."""
         size = self.shipper.shadow.block_size
         first, last = start // size, -(-stop // size)
         return np.array([tracked.blocks[group][first:last] for group in self.groups]).T

@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 class CapturingWorker(Worker):
     """A rank that has none of the watched heads has no taps, and so no shadow and no follower."""
 
-    follower: Follower | None = None  # until the warm-up is over, whose rows nobody will read
+    follower: Follower | None = None  # None during the warm-up, whose rows nobody will read
 
     def load_model(self, **options: Any) -> None:
         self.capture = CaptureConfig.model_validate_json(os.environ[CAPTURE_VARIABLE])
@@ -52,7 +52,7 @@ class CapturingWorker(Worker):
             self.watched = find_watched(found, self.capture.layers)
             try:
                 rotary, measured = probe_rotary(self, list(found.values()), self.watched), True
-            except Exception as error:  # all but the detectors can do without
+            except Exception as error:  # only the detectors need the rotation
                 logger.warning("No profile can be used: the rotary probe failed with %r", error)
                 rotary, measured = None, False
             self.steering = Steering(found, self.capture.biased_layers, self.model_runner)
@@ -60,7 +60,7 @@ class CapturingWorker(Worker):
         rank = get_tensor_model_parallel_rank()
         own = {head: head % count for head in self.capture.heads if head // count == rank}
         key_count = self.watched[0].num_kv_heads * ranks
-        if ranks > 1:  # which may repeat key heads
+        if ranks > 1:  # several ranks may hold the same key head
             key_count = min(key_count, self.model_config.get_total_num_kv_heads())
         heads = describe(self.watched, self.capture.layers, own, count * ranks // key_count)
         self.layout = Layout(
@@ -77,7 +77,7 @@ class CapturingWorker(Worker):
         """What is left for the KV cache, and no more blocks than the shadow can have too."""
         available = super().determine_available_memory()
         if self.cache_config.kv_cache_memory_bytes or not self.taps:
-            return available  # the size of the KV cache itself, as in vLLM
+            return available  # an explicit size is for the KV cache alone, as in vLLM
         groups = get_kv_cache_groups(self.vllm_config, self.get_kv_cache_layer_configs())
         cache_bytes = max(group.page_size_bytes for group in groups)  # any group can get any block
         shadow_bytes = groups[group_of(self.watched[0], groups)].block_size * self.layout.row_bytes
@@ -88,7 +88,7 @@ class CapturingWorker(Worker):
         if not (budget := self.capture.shadow_bytes):
             return available
         least = 0
-        if self.model_config.original_max_model_len != -1:  # or vLLM fits it to the cache
+        if self.model_config.original_max_model_len != -1:  # with -1, vLLM fits it to the cache
             # Room for one longest sequence, and for a block that vLLM never uses.
             least = 1 + sum(g.max_allocated_blocks_per_request(self.vllm_config) for g in groups)
         return limit_cache(available, self._own_share(budget), least, cache_bytes, shadow_bytes)
@@ -105,10 +105,10 @@ class CapturingWorker(Worker):
             return
         tables = [group_of(layer, groups) for layer in self.watched]
         (block_size,) = {groups[table].block_size for table in tables}  # as the layers are alike
-        staging = Staging(self.layout, self.scheduler_config.max_num_batched_tokens, self.device)
+        tokens = self.scheduler_config.max_num_batched_tokens
+        self.staging = staging = Staging(self.layout, tokens, self.device)
         for i, tap in enumerate(self.taps):
             tap.target = Target(staging.rows[:, :, i], staging.slots[:, :, i], staging.half)
-        self.staging = staging
         capture = self.capture
         self.shadow = Shadow(self.layout, kv_cache_config.num_blocks, block_size, capture.salt)
         arena_bytes, kept_bytes = map(self._own_share, (capture.arena_bytes, capture.kept_bytes))
@@ -126,9 +126,8 @@ class CapturingWorker(Worker):
         with self.capture.passing_errors_on():
             for number, tap in zip(self.capture.layers, self.taps, strict=False):
                 if not tap.reached:
-                    raise UserError(
-                        f"layer {number} bypasses vLLM's attention and cannot be watched"
-                    )
+                    problem = "bypasses vLLM's attention and cannot be watched"
+                    raise UserError(f"layer {number} {problem}")
         if self.taps:
             self.follower = Follower(self.staging, self.shadow, self.tracker)
         return times

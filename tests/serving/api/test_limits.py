@@ -86,4 +86,5 @@ def test_a_client_that_reads_nothing_counts_as_gone(limits):
 )
 def test_the_sequences_that_a_body_asks_for(body, count):
     path = "/v1/chat/completions/batch" if "messages" in body else "/v1/completions"
-    assert read_fields(json.loads(body), path, Policy()).sequences == count
+    fields, _ = read_fields(json.loads(body), path, Policy())
+    assert fields.count_sequences(path) == count

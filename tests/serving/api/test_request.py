@@ -110,7 +110,7 @@ def test_a_failed_background_response_stops_its_generations():
 def test_a_silent_analyzers_rows_are_freed_without_the_collector(
     no_collector, monkeypatch, answers
 ):
-    monkeypatch.setattr(analyzer_client, "OWN_BYTES", 2)
+    monkeypatch.setattr(analyzer_client, "UNSHARED_BYTES", 2)
     monkeypatch.setattr(analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([*own], {}))
 
     async def run():
@@ -129,7 +129,7 @@ def test_a_silent_analyzers_rows_are_freed_without_the_collector(
         async with asyncio.timeout(30):
             while client.queues["only"].segments:
                 await asyncio.sleep(0.001)
-            assert len(client.queues["only"].awaited) == 2
+            assert len(client.queues["only"].in_flight) == 2
             assert all(each() for each in left[answers:])
             client.remove(client.queues["only"], "does not answer")
             while any(each() for each in left):

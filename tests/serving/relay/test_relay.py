@@ -72,7 +72,7 @@ def test_a_call_that_ray_cancels_costs_only_that_call():
     assert asyncio.run(run()) == "policy_lost"
 
 
-def test_an_error_in_one_sequences_news_costs_the_others_nothing():
+def test_an_error_in_one_sequences_finding_costs_the_others_nothing():
     async def run():
         relay = new_relay()
         (broken, first), (other, second) = watched(relay, "broken"), watched(relay, "other")
@@ -82,7 +82,7 @@ def test_an_error_in_one_sequences_news_costs_the_others_nothing():
             AnalysisResult([replace(make_finding(), sequence=n) for n in names])
         )
         await asyncio.gather(first, second)
-        return broken.reason, other.reason, other.judged
+        return broken.reason, other.reason, other.judged_windows
 
     assert asyncio.run(run()) == ("internal_error", None, 1)
 
@@ -113,7 +113,7 @@ def test_a_replay_that_is_no_longer_needed_makes_way():
 def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_replayed(
     monkeypatch,
 ):
-    monkeypatch.setattr(analyzer_client, "OWN_BYTES", 2)
+    monkeypatch.setattr(analyzer_client, "UNSHARED_BYTES", 2)
     monkeypatch.setattr(
         analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([s.sequence for s in own], {})
     )
@@ -123,7 +123,7 @@ def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_r
 
         async def analyze(request):
             if (sequences := request.snapshot) == ["s"]:
-                while len(queue.awaited) < 2:
+                while len(queue.in_flight) < 2:
                     await asyncio.sleep(0.001)
                 raise ConnectionError
             findings = [replace(make_finding(4), sequence=each) for each in sequences]
@@ -182,7 +182,7 @@ def snapshots_of(monkeypatch, arrivals):
 
 
 def test_the_first_window_of_an_idle_queue_waits_for_others(monkeypatch):
-    monkeypatch.setattr(analyzer_client, "SPACING_SECONDS_A_SEQUENCE", 1000)
+    monkeypatch.setattr(analyzer_client, "SPACING_SECONDS_PER_SEQUENCE", 1000)
     monkeypatch.setattr(analyzer_client, "MAX_SPACING_SECONDS", 1)
     assert snapshots_of(monkeypatch, [("a", 1), *[None] * 20, ("b", 1)]) == ["ab"]
 
@@ -200,7 +200,7 @@ def test_later_windows_do_not_put_a_snapshot_off():
 
 @pytest.mark.parametrize(("names", "calls"), [("abc", ["abc"]), ("abcde", ["ab", "cde"])])
 def test_a_burst_goes_in_stages_and_a_small_rest_joins_the_last(monkeypatch, names, calls):
-    monkeypatch.setattr(analyzer_client, "OWN_BYTES", 20)
+    monkeypatch.setattr(analyzer_client, "UNSHARED_BYTES", 20)
     assert snapshots_of(monkeypatch, [(name, 10) for name in names]) == calls
 
 

@@ -17,7 +17,7 @@ SUBJECT = Subject("sequence", "request", "id", 0, 0, "model", None)
 ROW_BYTES = (8,)  # a row holds its own position
 
 
-def pieces(draw, count):
+def random_parts(draw, count):
     cuts = sorted({0, count, *draw.choices(range(count), k=draw.choice([0, 3, 99]))})
     return [range(*pair) for pair in pairwise(cuts)]
 
@@ -27,7 +27,7 @@ def run_case(draw):
     prompt, steps, interval = draw.randint(1, 20), draw.randint(1, 30), draw.choice([1, 2, 5, 8])
     tokens = draw.choices(range(1000), k=prompt + steps)
     length = prompt + steps - 1
-    outputs, rows = pieces(draw, steps), pieces(draw, length + draw.choice([0, 1, 12]))
+    outputs, rows = random_parts(draw, steps), random_parts(draw, length + draw.choice([0, 1, 12]))
     if draw.random() < 0.3:
         outputs.append(range(steps, steps))  # the end comes without a token
     sequence, taken = Sequence(SUBJECT, Policy(), tokens[:prompt], interval), []
@@ -43,7 +43,7 @@ def run_case(draw):
         taken += sequence.take_segments(ROW_BYTES)
         # No window waits once it has both its tokens and its rows.
         ended = [s for s in range(1, sequence.step + 1) if s == 1 or s % interval == 0]
-        assert sequence.backlog.cut >= min(arrived, prompt + max(ended) - 1 if ended else 0)
+        assert sequence.backlog.next_row >= min(arrived, prompt + max(ended) - 1 if ended else 0)
 
     ends = sorted({1, steps, *range(interval, steps + 1, interval)})
     position = 0
@@ -77,7 +77,7 @@ def test_replays_at_any_moment_leave_the_last_analyzer_every_row_once():
         sequence = Sequence(SUBJECT, Policy(), range(prompt), 4)
         sequence.extend(range(steps), finished=True)
         length, history = prompt + steps - 1, []
-        streams = [pieces(draw, length)]
+        streams = [random_parts(draw, length)]
         while streams := [stream for stream in streams if stream]:
             overlapping += len(streams) > 2
             part = draw.choice(streams).pop(0)
@@ -86,7 +86,7 @@ def test_replays_at_any_moment_leave_the_last_analyzer_every_row_once():
                 assert segment.start == len(history)
                 history += np.frombuffer(segment.rows[0], np.int64).tolist()
             if history and sequence.replays < 3 and draw.random() < 0.3:
-                streams.append(pieces(draw, sequence.rewind()))
+                streams.append(random_parts(draw, sequence.rewind()))
                 history = []
         assert history == list(range(length))
         assert sequence.backlog.nbytes == 0
@@ -98,13 +98,13 @@ def test_a_window_without_a_verdict_times_out(finished):
     sequence = Sequence(SUBJECT, Policy(timeout_seconds=0.2), [1, 2], 4)
     sequence.extend([3, 4, 5, 6], finished)
     sequence.take_verdict(Verdict("running", "allow", 1))
-    asyncio.run(sequence.settle())
+    asyncio.run(sequence.wait_until_decided())
     sequence.fail("cancelled")
-    assert (sequence.judged, sequence.reason) == (1, "timeout")
+    assert (sequence.judged_windows, sequence.reason) == (1, "timeout")
 
 
 def test_only_the_next_windows_finding_is_taken():
     sequence = Sequence(SUBJECT, Policy(), [1, 2], 4)
     sequence.extend(range(10), finished=True)
-    offered = [4, 1, 1, 8, 10, 4, 1, 10, 8, 12, 10, 10]
-    assert [step for step in offered if sequence.take_finding(step)] == [1, 4, 8, 10]
+    arriving = [4, 1, 1, 8, 10, 4, 1, 10, 8, 12, 10, 10]
+    assert [step for step in arriving if sequence.take_finding(step)] == [1, 4, 8, 10]

@@ -1,4 +1,4 @@
-"""Shared prefixes from the tracker to a queue's queue, over a real socket."""
+"""Shared prefixes from the tracker to an analyzer's queue, over a real socket."""
 
 import asyncio
 from dataclasses import replace
@@ -66,7 +66,7 @@ class Rig:
         before = self.relay.shipped._value.get()
         self.tracker.after_forward(step)
         async with asyncio.timeout(30):
-            while not (sequence.backlog.cut == length or sequence.reason):
+            while not (sequence.backlog.next_row == length or sequence.reason):
                 await asyncio.sleep(0.001)
         return (self.relay.shipped._value.get() - before) / ROW
 
@@ -146,7 +146,7 @@ def test_rewritten_blocks_get_another_key(run):
 
 
 def test_engines_share_no_key():
-    assert len({Shadow(LAYOUT, 2, BLOCK, salt).name(np.array([[0]])) for salt in "ab"}) == 2
+    assert len({Shadow(LAYOUT, 2, BLOCK, salt).key_of(np.array([[0]])) for salt in "ab"}) == 2
 
 
 def test_a_prefix_longer_than_what_is_kept_shares_its_start(run):
@@ -173,7 +173,7 @@ def test_kept_pieces_leave_the_arena_and_other_rows_stay_until_they_are_released
     run(test, arena_rows=10)
 
 
-def test_a_prefix_goes_unshared_where_the_room_is_in_scraps(run):
+def test_a_prefix_goes_unshared_where_the_room_is_fragmented(run):
     async def test(rig):
         arena = rig.tracker.shipper.arena
         for place in [arena.reserve(1) for _ in range(12)]:

@@ -160,6 +160,6 @@ def test_no_more_memory_is_touched_than_allowed(most):
 )
 def test_the_cache_follows_the_budget_or_the_log_says_so(budget, least, size, warning, monkeypatch):
     monkeypatch.setattr(memory, "logger", logger := Mock())
-    assert limit_cache(105, budget, least, block=10, its_shadow=3) == size
+    assert limit_cache(105, budget, least, block=10, block_shadow=3) == size
     said = [warning in call.args[0] for call in logger.warning.call_args_list]
     assert said == [True] * bool(warning)
