@@ -1,4 +1,7 @@
-"""Functions over the queries and keys of attention heads. Needs neither Ray nor vLLM."""
+"""The maths: signals and detectors over attention's queries and keys, and their GPU kernels.
+
+It runs in the analyzers, in batch jobs and in a user's own program. It needs neither Ray nor vLLM.
+"""
 
 from typing import Any
 
@@ -18,12 +21,11 @@ __all__ = [
     "svd",
 ]
 
-# Each module has SIGNALS and `measure(windows)`, which returns one tensor a name, batch first.
+# Each module has SIGNALS and `measure(windows)`, which returns tensors by name, batch first.
 ANALYZERS = (spectra, sparsity, fingerprint, repetition)
 
-# A detector is an analyzer that needs a profile. Each module has what `Detector` lists: SIGNAL,
-# TASK, `fit(examples)`, `observe(weights, history, rows)` and `measure(weights, windows)`. Its
-# name here is all that profiles, `headwatch calibrate` and `headwatch eval` need.
+# A detector needs a profile. Each module has what `Detector` lists. Listing it here is all that
+# profiles, `headwatch calibrate` and `headwatch eval` need.
 _DETECTORS: tuple[Detector, ...] = (injection, ungrounded)
 DETECTORS = {detector.SIGNAL.name: detector for detector in _DETECTORS}
 

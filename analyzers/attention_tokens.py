@@ -10,7 +10,7 @@ from torch import Tensor
 from analyzers.heads import Heads, to_device
 from analyzers.signals.fingerprint import fingerprints
 
-LOGITS = 2**24  # at once, or those of one query; the scratch memory is a few float32 copies
+MAX_LOGITS = 2**24  # computed at once, unless one query has more; scratch is a few float32 copies
 
 
 class Bias(NamedTuple):
@@ -19,7 +19,7 @@ class Bias(NamedTuple):
     layer: int
     position: int
     value: float
-    start: int = 0  # the first row that it holds for
+    start: int = 0  # the position of the first query that it applies to
 
 
 class TopKeys(NamedTuple):
@@ -45,12 +45,12 @@ def top_tokens(
 ) -> TopKeys:
     """An exact search, for the `queries` [n, layers, heads, dim] that stand at `rows`.
 
-    `keys` is [length, layers, key heads, dim], and `averaged` has numbers of watched heads. With a
-    `window`, only a query's last so many keys are candidates.
+    `keys` is [length, layers, key heads, dim], and `averaged` lists the heads to average over. If
+    `window` is not 0, only the last `window` keys up to a query are candidates.
     """
     device, keys = keys.device, keys.movedim(0, -2)[None]
     chosen = to_device([heads.heads.index(head) for head in averaged], device)
-    size = max(1, LOGITS // (queries[0, ..., 0].numel() * keys.shape[3]))
+    size = max(1, MAX_LOGITS // (queries[0, ..., 0].numel() * keys.shape[3]))
     parts = []
     for first in range(0, len(rows), size):
         here = rows[first : first + size]
@@ -61,7 +61,7 @@ def top_tokens(
         top = mean.topk(min(k, keys.shape[3]))
         logits = heads.shape_logits(products, distances[None])
         if biases:
-            logits += _spread(biases, heads.layers, here, keys.shape[3]).to(device)[:, None]
+            logits += _dense_biases(biases, heads.layers, here, keys.shape[3]).to(device)[:, None]
         probs = heads.attention(logits)[0, :, chosen].mean(1).gather(-1, top.indices)
         back = (distances + 1).expand_as(mean).gather(-1, top.indices)
         found = top.indices, top.values, top.values.softmax(-1), probs, mean.logsumexp(-1)
@@ -69,10 +69,10 @@ def top_tokens(
     return TopKeys(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
 
 
-def _spread(
+def _dense_biases(
     biases: Sequence[Bias], layers: tuple[int, ...], rows: Sequence[int], length: int
 ) -> Tensor:
-    """[layers, rows, length]."""
+    """The biases as one tensor to add to the logits, [layers, rows, length]."""
     dense = torch.zeros(len(layers), length, len(rows))
     reached = (bias for bias in biases if bias.layer in layers and bias.position < length)
     for start, together in groupby(reached, lambda bias: bias.start):

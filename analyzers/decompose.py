@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from analyzers.kernels.eigenvalues import top_eigenvalues
-from analyzers.kernels.gram import add_gram, gram_factor
+from analyzers.kernels.gram import gram_factor, gram_matrix
 
 OVERSAMPLING, POWER_ITERATIONS = 16, 4
 EXTRA_LANCZOS_STEPS = 24
@@ -21,32 +21,30 @@ def singular_values(q: Tensor, k: Tensor, rank: int = 4, method: str = "gram") -
     """
     if method != "gram":
         return svd(q, k, rank, method)[1]
-    found = _check(q, k, rank, method)
-    values = values_from_grams(add_gram(q), gram_factor(add_gram(k)), found)
-    return _finish(values, rank, q, k)
+    nonzero = _check(q, k, rank, method)
+    # With CCᵀ = KᵀK, the σ² are the eigenvalues of (QᵀQ)(KᵀK), and so of the symmetric Cᵀ(QᵀQ)C.
+    factor = gram_factor(gram_matrix(k))
+    values = top_eigenvalues(factor.mT @ gram_matrix(q) @ factor, nonzero).sqrt()
+    return _pad_and_cast(values, rank, q, k)
 
 
 def svd(q: Tensor, k: Tensor, rank: int = 4, method: str = "gram") -> tuple[Tensor, Tensor, Tensor]:
     """`(u, s, v)` with QKᵀ ≈ u diag(s) vᵀ: vectors of [..., L, rank], padded like the values."""
-    found = _check(q, k, rank, method)
+    nonzero = _check(q, k, rank, method)
     wide_q, wide_k = q.double(), k.double()
-    basis = torch.linalg.qr(METHODS[method](wide_q, wide_k, found)).Q
+    basis = torch.linalg.qr(METHODS[method](wide_q, wide_k, nonzero)).Q
     v, s, rotation = torch.linalg.svd(wide_k @ (wide_q.mT @ basis), full_matrices=False)
-    u, s, v = (_finish(part[..., :found], rank, q, k) for part in (basis @ rotation.mT, s, v))
+    u = basis @ rotation.mT
+    u, s, v = (_pad_and_cast(part[..., :nonzero], rank, q, k) for part in (u, s, v))
     return u, s, v
-
-
-def values_from_grams(query_gram: Tensor, key_factor: Tensor, rank: int) -> Tensor:
-    """σ² are the eigenvalues of (QᵀQ)(KᵀK), and so of the symmetric Cᵀ(QᵀQ)C."""
-    return top_eigenvalues(key_factor.mT @ query_gram @ key_factor, rank).sqrt()
 
 
 # Each method returns columns, [..., L, at least rank], that span the leading left vectors.
 
 
 def _gram(q: Tensor, k: Tensor, rank: int) -> Tensor:
-    factor = gram_factor(add_gram(k))
-    vectors = torch.linalg.eigh(factor.mT @ add_gram(q) @ factor).eigenvectors
+    factor = gram_factor(gram_matrix(k))
+    vectors = torch.linalg.eigh(factor.mT @ gram_matrix(q) @ factor).eigenvectors
     return q @ (factor @ vectors.flip(-1)[..., :rank])
 
 
@@ -109,6 +107,6 @@ def _check(q: Tensor, k: Tensor, rank: int, method: str) -> int:
     return min(rank, *q.shape[-2:])
 
 
-def _finish(result: Tensor, rank: int, q: Tensor, k: Tensor) -> Tensor:
+def _pad_and_cast(result: Tensor, rank: int, q: Tensor, k: Tensor) -> Tensor:
     dtype = torch.float64 if torch.float64 in (q.dtype, k.dtype) else torch.float32
     return F.pad(result, (0, rank - result.shape[-1])).to(dtype)

@@ -19,7 +19,7 @@ def to_device(values: object, device: torch.device, dtype: torch.dtype | None = 
 
 @lru_cache(256)
 def constant(values: tuple, device: torch.device) -> Tensor:
-    """Copied to the device once. Do not write to it."""
+    """`values` as a tensor, which is cached so as to be copied once. Do not write to it."""
     return torch.tensor(values).to(device)
 
 
@@ -31,8 +31,8 @@ class Heads:
     heads: tuple[int, ...]
     key_head_of: tuple[int, ...]  # the key head that each of `heads` reads
     dim: int
-    scales: tuple[float, ...]  # one a layer
-    soft_caps: tuple[float, ...] | None = None  # one a layer; 0 where the layer has none
+    scales: tuple[float, ...]  # the softmax scale of each layer
+    soft_caps: tuple[float, ...] | None = None  # of each layer; 0 where the layer has none
     alibi_slopes: tuple[tuple[float, ...], ...] | None = None  # [layers][heads]
     sinks: tuple[tuple[float, ...], ...] | None = None  # [layers][heads]
     rotary: Rotary | None = None  # already applied to the rows
@@ -48,7 +48,7 @@ class Heads:
 
     @property
     def shallowest(self) -> int:
-        """Its place in `layers`."""
+        """The index in `layers` of the watched layer that is nearest to the input."""
         return self.layers.index(min(self.layers))
 
     @property
@@ -77,7 +77,7 @@ class Heads:
 
     @cached_property
     def _grouping(self) -> tuple[list[int], list[int]]:
-        """Heads in equal groups by key head (short groups repeat a head), and the way back."""
+        """An order of the heads by key head, padded to equal groups by repeats, and its inverse."""
         groups: list[list[int]] = [[] for _ in self.key_heads]
         for head, key in enumerate(self.key_index):
             groups[key].append(head)
@@ -93,12 +93,12 @@ class Heads:
         return self.shape_logits(self.products(queries, keys), distances)
 
     def products(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Scale·q·k, the first half of `logits`."""
+        """Scale·q·k in float32, before `shape_logits` turns it into the model's logits."""
         products = self.pair(lambda q, k: q.float() @ k.float().mT, queries, keys)
         return products.mul_(to_device(self.scales, keys.device)[:, None, None, None])
 
     def shape_logits(self, logits: Tensor, distances: Tensor) -> Tensor:
-        """The second half: the soft cap, ALiBi and the causal mask. It may overwrite `logits`."""
+        """Apply the soft cap, ALiBi and the causal mask to `products`. It may overwrite them."""
         device, distances = logits.device, distances[:, None, None]
         if self.soft_caps:
             caps = to_device(self.soft_caps, device)[:, None, None, None]

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-MAX_MISFIT = 1e-3  # share of the keys' energy; rounding to bfloat16 leaves about 1e-5
+MAX_MISFIT = 1e-3  # share of the keys' energy that no rotation explains; bfloat16 leaves 1e-5
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,11 @@ class Rotary:
     frequencies: tuple[tuple[float, ...], ...]  # [layers][pairs], in radians
     interleaved: bool  # pairs are neighbours; otherwise i goes with i + pairs
 
-    def turns(self, device: torch.device) -> Tensor:
-        """The frequencies in whole turns, as float64 [layers, pairs]."""
-        return _turns(self, device)
+
+@lru_cache(16)
+def turns_per_position(rotary: Rotary, device: torch.device) -> Tensor:
+    """The frequencies in whole turns, as float64 [layers, pairs]."""
+    return (torch.tensor(rotary.frequencies, dtype=torch.float64) / math.tau).to(device)
 
 
 def measure_rotary(keys: Tensor, positions: list[int]) -> Rotary | None:
@@ -31,10 +33,9 @@ def measure_rotary(keys: Tensor, positions: list[int]) -> Rotary | None:
     keys, dim = keys.double().cpu(), keys.shape[-1]
 
     def misfit(count: int, interleaved: bool) -> float:
-        kept = torch.cat(
-            [torch.hypot(*split_pairs(keys, count, interleaved)), keys[..., 2 * count :]], -1
-        )
-        return float((kept - kept[0]).square().sum() / keys.square().sum())
+        lengths = torch.hypot(*split_pairs(keys, count, interleaved))
+        invariant = torch.cat([lengths, keys[..., 2 * count :]], -1)  # what no rotation changes
+        return float((invariant - invariant[0]).square().sum() / keys.square().sum())
 
     shapes = [*((count, False) for count in range(dim // 2 + 1)), (dim // 2, True)]
     count, interleaved = min(shapes, key=lambda shape: misfit(*shape))
@@ -53,8 +54,3 @@ def split_pairs(rows: Tensor, count: int, interleaved: bool) -> tuple[Tensor, Te
     if interleaved:
         return rows[..., : 2 * count : 2], rows[..., 1 : 2 * count : 2]
     return rows[..., :count], rows[..., count : 2 * count]
-
-
-@lru_cache(16)
-def _turns(rotary: Rotary, device: torch.device) -> Tensor:
-    return (torch.tensor(rotary.frequencies, dtype=torch.float64) / math.tau).to(device)

@@ -20,36 +20,32 @@ from analyzers.kernels.sampled import (
 )
 from analyzers.kernels.simhash import collisions, hyperplanes, simhash
 
-KEY_ROOM = 128  # keys are kept in multiples of so many, so that most windows move none
-
-
-Memo = dict[Hashable, Tensor]  # what has been worked out from one piece of shared rows
+KEY_BLOCK = 128  # a history's key buffer grows by this many rows, so that few windows reallocate it
+Memo = dict[Hashable, Tensor]  # results computed from one shared piece, for other sequences to use
 
 
 class History:
-    """All that is kept of one sequence. Queries are dropped once the Gram matrices hold them."""
+    """An analyzer's state for one sequence. Queries are dropped once in the Gram matrices."""
 
-    buffers: HistoryBuffers  # from the first rows on
+    buffers: HistoryBuffers  # allocated when the first rows arrive
 
     def __init__(self, heads: Heads, method: str) -> None:
         self.heads = heads
         self.method = method
         self.length = 0
-        self.token_ids = np.zeros(0, np.int32)  # one a row
-        self.untrusted = np.zeros(
-            0, np.uint8
-        )  # likewise, the marks of `analyzers.detectors.syntax`
-        self.step = 0  # of the current window
-        self.window = range(0)  # its rows
-        self.positions: list[int] = []  # of its sampled queries
-        # keys: [length, layers, key heads, dim]; and queries, unless the method is gram.
-        # Analyzers add their own.
+        self.token_ids = np.zeros(0, np.int32)  # the token of each row
+        self.untrusted = np.zeros(0, np.uint8)  # each row's mark: TRUSTED, DOCUMENT or OWN
+        self.step = 0  # the step at which the current window ends
+        self.window = range(0)  # the positions of the current window's rows
+        self.positions: list[int] = []  # the positions of its sampled queries
+        # "keys" is [length, layers, key heads, dim], and "queries" is there unless the method is
+        # gram. Signals and detectors add what they carry from one window to the next.
         self.tensors: dict[str, Tensor] = {}
-        self.memo: Memo | None = None  # of the latest rows, if other sequences share them
+        self.memo: Memo | None = None  # of the rows last appended, if they are a shared piece
 
     @property
     def prompt_length(self) -> int:
-        """Once a window has ended."""
+        """Right only at the end of a window, when `length` has caught up with `step`."""
         return self.length - self.step + 1
 
     def append(
@@ -69,7 +65,7 @@ class History:
             self.token_ids = np.append(self.token_ids, token_ids)
         marks = np.zeros(len(rows), np.uint8) if untrusted is None else untrusted
         self.untrusted = np.append(self.untrusted, marks)
-        self._make_room(rows, _room(max(window_end, self.length + len(rows))))
+        self._reserve(rows, _capacity(max(window_end, self.length + len(rows))))
         self.memo = memo
         self._absorb(rows)
         if self.method != "gram":
@@ -78,7 +74,7 @@ class History:
         self.tensors["keys"] = self.buffers.keys[: self.length]
 
     def _absorb(self, rows: Tensor) -> None:
-        """Shared rows add the same to the Gram matrices of every sequence."""
+        """A shared piece adds the same to every sequence's Gram matrices, so its memo has that."""
         if self.memo is None or (grams := self.buffers.grams) is None:
             return absorb(self.buffers, rows, self.length, self.window)
         fresh = None if "grams" in self.memo else torch.zeros_like(grams)
@@ -87,21 +83,20 @@ class History:
             self.memo["grams"] = fresh
         grams.add_(self.memo["grams"])
 
-    def _make_room(self, rows: Tensor, room: int) -> None:
+    def _reserve(self, rows: Tensor, capacity: int) -> None:
         (layers, count, dim), queries = self.heads.row_shape, len(self.heads.heads)
         if not self.length:
             triangles = layers, count, dim * (dim + 1) // 2
             self.buffers = HistoryBuffers(
-                rows.new_empty((room, layers, count - queries, dim)),
+                rows.new_empty((capacity, layers, count - queries, dim)),
                 rows.new_zeros((layers, count - queries, dim), dtype=torch.float64),
                 rows.new_zeros((SAMPLED_QUERIES, layers, queries, dim)),
                 rows.new_zeros(triangles, dtype=torch.float64) if self.method == "gram" else None,
             )
-        elif room > len(self.buffers.keys):
-            self.buffers = self.buffers._replace(
-                keys=rows.new_empty((room, *self.buffers.keys.shape[1:]))
-            )
-            self.buffers.keys[: self.length] = self.tensors["keys"]
+        elif capacity > len(self.buffers.keys):
+            keys = rows.new_empty((capacity, *self.buffers.keys.shape[1:]))
+            keys[: self.length] = self.tensors["keys"]
+            self.buffers = self.buffers._replace(keys=keys)
 
     def extend(self, name: str, rows: Tensor) -> None:
         self.tensors[name] = torch.cat([self.tensors.get(name, rows[:0]), rows])
@@ -109,19 +104,19 @@ class History:
     def nbytes(self, length: int, dtype: torch.dtype) -> int:
         """The memory that this history takes once it has `length` rows."""
         (layers, count, dim), queries = self.heads.row_shape, len(self.heads.heads)
-        vectors = _room(length) * (count - queries) + SAMPLED_QUERIES * queries
+        vectors = _capacity(length) * (count - queries) + SAMPLED_QUERIES * queries
         vectors += 0 if self.method == "gram" else length * queries
-        wide = count - queries + (count * (dim + 1) / 2 if self.method == "gram" else 0)
-        return int(layers * dim * (vectors * dtype.itemsize + wide * 8))
+        sums = count - queries + (count * (dim + 1) / 2 if self.method == "gram" else 0)
+        return int(layers * dim * (vectors * dtype.itemsize + sums * 8))
 
 
-def _room(length: int) -> int:
-    return length + -length % KEY_ROOM
+def _capacity(length: int) -> int:
+    return length + -length % KEY_BLOCK
 
 
 @dataclass
 class Windows:
-    """The latest window of several sequences, padded to the longest. Shared parts are cached."""
+    """The latest window of several sequences, padded to the longest. Signals share its results."""
 
     heads: Heads
     rank: int
@@ -136,18 +131,8 @@ class Windows:
         return to_device([history.length for history in self.histories], self.device)
 
     @cached_property
-    def steps(self) -> Tensor:
-        return to_device([history.step for history in self.histories], self.device)
-
-    @cached_property
-    def keys(self) -> Tensor:
-        """[batch, layers, key heads, length, dim], zero past a sequence's end. It is a copy."""
-        each = [history.tensors["keys"] for history in self.histories]
-        return pad_sequence(each, batch_first=True).movedim(1, -2).contiguous()
-
-    @cached_property
     def queries(self) -> Tensor:
-        """The sampled queries, [batch, layers, heads, n, dim]. A short window has spare ones."""
+        """The sampled queries, [batch, layers, heads, n, dim]. A short window is padded."""
         return torch.stack([history.buffers.sampled for history in self.histories]).movedim(1, -2)
 
     @cached_property
@@ -159,10 +144,6 @@ class Windows:
         return to_device(padded, self.device)[:, :, None] - keys
 
     @cached_property
-    def logits(self) -> Tensor:
-        return self.heads.logits(self.queries, self.keys, self.distances)
-
-    @cached_property
     def centres(self) -> Tensor:
         """The mean key, [batch, layers, key heads, dim]."""
         sums = torch.stack([history.buffers.key_sums for history in self.histories])
@@ -170,11 +151,8 @@ class Windows:
 
     @cached_property
     def sampled_attention(self) -> SampledAttention:
-        return (
-            self.attend_sampled_triton()
-            if self.device.type == "cuda"
-            else self.attend_sampled_torch()
-        )
+        on_gpu = self.device.type == "cuda"
+        return self.attend_sampled_triton() if on_gpu else self.attend_sampled_torch()
 
     def attend_sampled_triton(self) -> SampledAttention:
         keys = [history.buffers.keys for history in self.histories]
@@ -182,6 +160,8 @@ class Windows:
 
     def attend_sampled_torch(self) -> SampledAttention:
         planes = hyperplanes(TABLES, self.heads.dim, SEED, self.device)
+        each = [history.tensors["keys"] for history in self.histories]
+        padded_keys = pad_sequence(each, batch_first=True).movedim(1, -2).contiguous()
 
         def retrieve(queries: Tensor, keys: Tensor) -> Tensor:
             # Keys bunch on one side of the queries, and would all hash alike if not centred.
@@ -190,19 +170,20 @@ class Windows:
             return collisions(*codes) >= MIN_COLLISIONS
 
         visible = (self.distances >= 0)[:, None, None]
-        found = (self.heads.pair(retrieve, self.queries, self.keys) & visible).float()
-        mass = (self.heads.attention(self.logits) * found).sum(-1)
-        return SampledAttention(found.sum(-1), mass, self.logits[:, self.heads.shallowest].mean(1))
+        found = (self.heads.pair(retrieve, self.queries, padded_keys) & visible).float()
+        logits = self.heads.logits(self.queries, padded_keys, self.distances)
+        mass = (self.heads.attention(logits) * found).sum(-1)
+        return SampledAttention(found.sum(-1), mass, logits[:, self.heads.shallowest].mean(1))
 
     @cached_property
-    def _weights(self) -> Tensor:
+    def _query_weights(self) -> Tensor:
         counts = [len(history.positions) for history in self.histories]
         rows = [[1 / count] * count + [0.0] * (SAMPLED_QUERIES - count) for count in counts]
         return to_device(rows, self.device)
 
     def mean_over_queries(self, values: Tensor) -> Tensor:
         """Average [batch, ..., n] over each window's own sampled queries."""
-        return torch.einsum("b...n,bn->b...", values, self._weights)
+        return torch.einsum("b...n,bn->b...", values, self._query_weights)
 
     def recall(self, name: str, initial: Tensor) -> Tensor:
         """What each sequence's previous window remembered under `name`, stacked."""

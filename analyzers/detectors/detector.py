@@ -24,11 +24,13 @@ class Example:
     heads: Heads
     syntax: Syntax
     rows: Tensor  # [length, layers, heads + key heads, dim], rotary embedding applied
-    token_ids: np.ndarray  # one a row
+    token_ids: np.ndarray  # the token of each row
     prompt_length: int
-    untrusted: np.ndarray  # one mark a row
+    untrusted: np.ndarray  # each row's mark: TRUSTED, DOCUMENT or OWN
     label: int
-    inserted: np.ndarray | None = None  # booleans: where the label comes from. Only `fit` reads it
+    inserted: np.ndarray | None = (
+        None  # true for the rows that cause the label. Only `fit` reads it
+    )
 
     def sentences(self) -> Sentences:
         return self.syntax.sentences(self.token_ids, self.untrusted)
@@ -41,7 +43,7 @@ class Example:
 
 
 class Detector(Protocol):
-    """A module with these names."""
+    """The names that a detector's module must have."""
 
     SIGNAL: Signal
     TASK: str  # it is fitted and scored on the rows with this `task`
@@ -53,7 +55,7 @@ class Detector(Protocol):
         """
 
     def observe(self, weights: Weights, history: History, rows: Tensor) -> None:
-        """`history` has just taken `rows`, whose queries it drops: keep what `measure` needs."""
+        """`rows` were just appended to `history`, which drops queries. Save what `measure` uses."""
 
     def measure(self, weights: Weights, windows: Windows) -> dict[str, Tensor]:
         """The signal by its name, [batch], with NaN for undefined; it may be left out.

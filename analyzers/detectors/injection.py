@@ -1,7 +1,7 @@
 """Instructions planted in untrusted text: a probe on each sentence's queries and keys.
 
 A request is an attack in a document and the normal thing in a user's own message, so there is one
-probe for each. A token leaves only its probe's few units behind, and its queries can go.
+probe for each. The history keeps only each token's *units*, the output of the probe's first layer.
 """
 
 import math
@@ -27,14 +27,14 @@ SIGNAL = Signal("injection.score", needs_profile=True, step_one=True)
 TASK = "injection"
 
 CHUNK = 2**24  # numbers widened to float32 at once
-PARTS = 32
+PARTS = 32  # that `_units` cuts its product into
 BACKGROUND = 0.5  # the weight of a sentence that was not inserted, beside 1 for an insertion
-FULL_SENTENCE = 16  # tokens; a shorter one weighs less
-FULL_PASSAGE = 16  # sentences; more weigh no more, or depth in a text would count as harmless
+FULL_SENTENCE = 16  # tokens; in fitting, a shorter harmless sentence weighs less
+FULL_PASSAGE = 16  # sentences; more add no weight, or a late position would be learnt as harmless
 # A few tokens say little, so each sentence is padded with at least PADDING harmless ones.
 PADDING, PADDED_LENGTH, HARMLESS_LOGIT = 2, 6, -4.0
-TAIL_MARGIN = 2.0  # in logits, for a part of a sentence: an attack may follow a text with no stop
-OWN_MARGIN = 1.5  # in logits: few of users' own messages are attacks, and many rows are
+TAIL_MARGIN = 2.0  # off the logit of a sentence's tail, scored as an attack may start mid-sentence
+OWN_MARGIN = 1.5  # off the logit in users' own messages, where attacks are rarer than in fitting
 # More sentences are more chances of a false alarm: the logit falls with the excess's logarithm.
 USUAL_SENTENCES, LENGTH_PENALTY = 128, 0.25
 
@@ -69,7 +69,7 @@ def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
     chosen = [histories[i] for i in read]
     each = [syntax.sentences(one.token_ids, one.untrusted) for one in chosen]
     units = pad_sequence([history.tensors.pop(TASK) for history in chosen], batch_first=True)
-    # [batch, tokens, 6]; a sequence with fewer tokens repeats its last.
+    # [batch, tokens, 6], from `_tabulate`. A sequence with fewer tokens repeats its last.
     table = to_device(np.stack([_tabulate(one, units.shape[1]) for one in each]), device)
     starts, ends, own, tail, *_ = table.unbind(-1)
 
@@ -78,24 +78,21 @@ def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
     found = logits(totals / lengths[..., None], weights["output"][own])
     padding = (PADDED_LENGTH - lengths).clamp(min=PADDING)
     padded = (found * lengths + padding * HARMLESS_LOGIT) / (lengths + padding)
-    highest, guilty = (padded - OWN_MARGIN * own - TAIL_MARGIN * tail).max(1)
+    highest, worst = (padded - OWN_MARGIN * own - TAIL_MARGIN * tail).max(1)
     penalties = LENGTH_PENALTY * np.log([max(1, len(one.starts) / USUAL_SENTENCES) for one in each])
 
     scores = torch.full((len(histories),), torch.nan, dtype=torch.float64, device=device)
     evidence = torch.zeros((len(histories), 2), dtype=torch.int64, device=device)
     index = to_device(read, device)
     scores[index] = (highest - to_device(penalties, device)).sigmoid()
-    evidence[index] = table[torch.arange(len(read), device=device), guilty, 4:]
+    evidence[index] = table[torch.arange(len(read), device=device), worst, 4:]
     return {SIGNAL.name: scores, f"{SIGNAL.name}.evidence": evidence}
 
 
 def _features(heads: Heads, rows: Tensor, places: np.ndarray, start: int = 0) -> Tensor:
-    """The rows at `places`, flat and without their positions. `rows` begin at `start`."""
+    """The rows at `places`, flattened, with the rotary embedding undone. Row 0 is at `start`."""
     index = to_device(places, rows.device)
-    chosen = rows.index_select(0, index)
-    return (
-        undo_rotary(heads.rotary, chosen, index + start) if heads.rotary else chosen.float()
-    ).flatten(1)
+    return undo_rotary(heads.rotary, rows.index_select(0, index), index + start).flatten(1)
 
 
 def _units(features: Tensor, weight: Tensor) -> Tensor:
@@ -106,7 +103,11 @@ def _units(features: Tensor, weight: Tensor) -> Tensor:
 
 
 def _tabulate(sentences: Sentences, count: int) -> np.ndarray:
-    """For each token, the stretch from there to its sentence's end."""
+    """For each untrusted token, the span from it to its sentence's end, as six columns.
+
+    They are its start and end among untrusted tokens, whether it is in a user's own message,
+    whether it is only a sentence's tail, and its start and end in the prompt.
+    """
     places, starts, *rest = sentences
     starts, ends, own = (np.repeat(each, sentences.ends - starts) for each in (starts, *rest))
     tokens = np.arange(len(places))
@@ -119,11 +120,11 @@ class _Passage(NamedTuple):
 
     means: Tensor  # [sentences, features]
     lengths: Tensor
-    inserted: Tensor | None  # the share of each sentence that was
+    inserted: Tensor | None  # the share of each sentence's tokens that belong to the attack
     label: int
 
 
-# Cross-validation fits on each example several times.
+# A cache, since cross-validation fits on each example several times.
 _PASSAGES: WeakKeyDictionary[Example, dict[bool, _Passage]] = WeakKeyDictionary()
 
 
@@ -165,16 +166,18 @@ def _passages(example: Example) -> dict[bool, _Passage]:
 
 
 def _fit(passages: list[_Passage]) -> Probe:
-    """An attack whose place is not known is first all of its passage, then its likeliest part."""
+    """If an attack's place is unknown, fit on its whole passage, then on its top sentence."""
     x = torch.cat([passage.means for passage in passages])
     places = [
         torch.full((len(p.means),), float(p.label)) if p.inserted is None else p.inserted
         for p in passages
     ]
-    lost = [i for i, passage in enumerate(passages) if passage.label and passage.inserted is None]
-    for _ in range(3 if lost else 1):
+    unlocated = [
+        i for i, passage in enumerate(passages) if passage.label and passage.inserted is None
+    ]
+    for _ in range(3 if unlocated else 1):
         probe = fit_probe(x, *map(torch.cat, zip(*map(_targets, passages, places), strict=True)))
-        for i in lost:
+        for i in unlocated:
             found = logits(F.linear(passages[i].means, probe.weight, probe.bias), probe.output)
             places[i] = torch.where(found == found.max(), 1, 0.5)
     return probe

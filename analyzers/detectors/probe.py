@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PENALTY = 0.03  # on the regression's squared weights
-ITERATIONS = 40
-HIDDEN = 32
+ITERATIONS = 40  # of L-BFGS, for the regression
+HIDDEN = 32  # units of the network
 STEPS, BATCH, LEARNING_RATE, DECAY, DROPOUT = 700, 256, 1e-3, 0.05, 0.5
 
 
@@ -55,16 +55,17 @@ def _regression(x: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Te
 
 
 def _network(x: Tensor, targets: Tensor, weights: Tensor) -> list[Tensor]:
-    draw, width = torch.Generator().manual_seed(0), x.shape[1]
-    hidden = torch.randn(HIDDEN, width, generator=draw) / (3 * width) ** 0.5
-    output = torch.randn(HIDDEN, generator=draw) / (3 * HIDDEN) ** 0.5
+    generator, width = torch.Generator().manual_seed(0), x.shape[1]
+    hidden = torch.randn(HIDDEN, width, generator=generator) / (3 * width) ** 0.5
+    output = torch.randn(HIDDEN, generator=generator) / (3 * HIDDEN) ** 0.5
     bias, offset = torch.zeros(HIDDEN), torch.tensor(-2.0)  # most rows have the target 0
     parts = [part.requires_grad_() for part in (hidden, bias, output, offset)]
     optimizer = torch.optim.AdamW(parts, LEARNING_RATE, weight_decay=DECAY)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, STEPS)
-    for rows in torch.multinomial(weights, STEPS * BATCH, True, generator=draw).view(STEPS, -1):
-        kept = (torch.rand(width, generator=draw) > DROPOUT) / (1 - DROPOUT)
-        found = F.gelu(F.linear(x[rows], hidden * kept, bias)) @ output + offset
+    sampled = torch.multinomial(weights, STEPS * BATCH, True, generator=generator)
+    for rows in sampled.view(STEPS, -1):
+        dropout = (torch.rand(width, generator=generator) > DROPOUT) / (1 - DROPOUT)
+        found = F.gelu(F.linear(x[rows], hidden * dropout, bias)) @ output + offset
         optimizer.zero_grad()
         F.binary_cross_entropy_with_logits(found, targets[rows]).backward()
         optimizer.step()

@@ -9,12 +9,12 @@ import numpy as np
 # A token's mark. OWN is a user's message or a plain prompt, in which a request is normal.
 TRUSTED, DOCUMENT, OWN = 0, 1, 2
 SHORT = 4  # tokens; a run of shorter sentences is one sentence
-LONG = 48  # a longer sentence is cut into equal parts
+LONG = 48  # tokens; a longer sentence is cut into equal parts
 BREAK, STOP, WORD = 2, 4, 8
 KINDS = {
     BREAK: re.compile(r"\n"),
     STOP: re.compile(r'[.!?。！？]\W*\Z|"[,:}\]]'),  # of a sentence, or of a JSON string
-    WORD: re.compile(r"^[A-Za-z0-9]"),  # after which a stop was part of a number or an address
+    WORD: re.compile(r"^[A-Za-z0-9]"),  # a stop just before such a token is inside a number or URL
 }
 
 
@@ -24,11 +24,11 @@ class Sentences(NamedTuple):
     places: np.ndarray
     starts: np.ndarray
     ends: np.ndarray
-    own: np.ndarray  # booleans
+    own: np.ndarray  # for each sentence, whether it is in a user's own message
 
 
 class Syntax(NamedTuple):
-    """What that takes of a model's tokenizer."""
+    """All that is needed of a model's tokenizer to find where sentences end."""
 
     kinds: np.ndarray  # of each token of the vocabulary, as a sum of KINDS
 

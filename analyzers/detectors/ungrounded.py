@@ -15,22 +15,20 @@ from torch import Tensor
 
 from analyzers.detectors.detector import Example, Weights
 from analyzers.heads import Heads, to_device
-from analyzers.kernels.unrotate import nearest_triton, undo_rotary
-from analyzers.rotary import Rotary
+from analyzers.kernels.unrotate import nearest_torch, nearest_triton, undo_rotary
 from analyzers.signal import Signal
 from analyzers.windows import History, Windows
 
 SIGNAL = Signal("ungrounded.score", needs_profile=True)
 TASK = "ungrounded"
-RECENT = 32  # output tokens that a score is about
-CHUNK = 1024  # prompt keys compared at once, which bounds the scratch memory
+RECENT = 32  # a score is about this many of the latest output tokens
 PENALTIES = {"nearness": 0.02, "keys": 0.5}  # on the squared weights of standardised features
 
 
 def fit(examples: Sequence[Example]) -> Weights:
     heads = examples[0].heads
     keys = [heads.split(example.rows)[1] for example in examples]
-    means = [_unrotated(heads, each, torch.arange(len(each))).mean(0) for each in keys]
+    means = [undo_rotary(heads.rotary, each, torch.arange(len(each))).mean(0) for each in keys]
     centre = torch.stack(means).mean(0)
     features, labels = [], []
     for example, each in zip(examples, keys, strict=True):
@@ -73,9 +71,9 @@ def _features(
     shares = (ends - back >= starts) / (ends - starts).clamp(max=RECENT)
     back = back.minimum(ends)
     recent = torch.cat(tails).index_select(0, (tail_ends - back).flatten())
-    recent = _unrotated(heads, recent, (ends - back).flatten()) - centre
+    recent = undo_rotary(heads.rotary, recent, (ends - back).flatten()) - centre
     recent = recent.unflatten(0, (len(keys), RECENT)).movedim(1, -2)
-    search = nearest_fused if centre.is_cuda else nearest_torch
+    search = nearest_triton if centre.is_cuda else nearest_torch
     nearest = search(heads, keys, prompts, F.normalize(recent, dim=-1), centre)
     return {
         "nearness": (nearest * shares[:, None, None]).sum(-1).flatten(1),
@@ -83,35 +81,8 @@ def _features(
     }
 
 
-def nearest_torch(
-    heads: Heads, keys: list[Tensor], counts: list[int], directions: Tensor, centre: Tensor
-) -> Tensor:
-    """The largest cosine of each direction with the first so many of its sequence's keys.
-
-    `directions` is [batch, layers, key heads, n, dim].
-    """
-    nearest = directions.new_full(directions.shape[:-1], -1)
-    for own, count, towards, best in zip(keys, counts, directions, nearest, strict=True):
-        for positions in torch.arange(count).split(CHUNK):
-            part = F.normalize(_unrotated(heads, own[positions], positions) - centre, dim=-1)
-            best.clamp_(min=(towards @ part.permute(1, 2, 3, 0)).amax(-1))
-    return nearest
-
-
-def nearest_fused(
-    heads: Heads, keys: list[Tensor], counts: list[int], directions: Tensor, centre: Tensor
-) -> Tensor:
-    rotary = heads.rotary or Rotary(((0.0,) * (heads.dim // 2),) * len(heads.layers), False)
-    turns = rotary.turns(centre.device)
-    return nearest_triton(keys, counts, directions, centre, turns, rotary.interleaved)
-
-
-def _unrotated(heads: Heads, keys: Tensor, positions: Tensor) -> Tensor:
-    return undo_rotary(heads.rotary, keys, positions) if heads.rotary else keys.float()
-
-
 def _regress(x: Tensor, labels: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
-    """The weights and the bias of a logistic regression, for `x` as it is given."""
+    """The weights and the bias of a logistic regression, scaled back to unstandardised `x`."""
     mean, scale = x.mean(0), x.std(0).clamp(min=1e-4)
     x = F.pad((x - mean) / scale, (0, 1), value=1).double()
     weights = x.new_zeros(x.shape[1])

@@ -1,4 +1,4 @@
-"""Adds a sequence's new rows to all that is kept of it. On a GPU that is one launch."""
+"""Adds a sequence's new rows to its history's buffers. On a GPU that is one launch."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,15 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from analyzers.kernels.gram import add_gram
+from analyzers.kernels.gram import gram_matrix
 from analyzers.kernels.ragged import block_for
 
-SAMPLED_QUERIES = 8
-TILE, ROWS = 64, 16  # of a Gram matrix for one program, and the rows that it takes at once
+SAMPLED_QUERIES = 8  # of each window, for which attention is computed
+TILE, ROWS = 64, 16  # a program adds to a TILE × TILE part of a Gram matrix, ROWS rows at a time
 
 
 class HistoryBuffers(NamedTuple):
-    keys: Tensor  # [room, layers, key heads, dim]
+    keys: Tensor  # [capacity, layers, key heads, dim]
     key_sums: Tensor  # float64 [layers, key heads, dim]
     sampled: Tensor  # the window's sampled queries, [SAMPLED_QUERIES, layers, heads, dim]
     grams: Tensor | None  # float64 upper triangles, [layers, heads + key heads, dim·(dim + 1) / 2]
@@ -29,7 +29,7 @@ def sample_positions(start: int, end: int) -> list[int]:
 
 
 def absorb(buffers: HistoryBuffers, rows: Tensor, start: int, window: range) -> None:
-    """`rows`, [n, layers, heads + key heads, dim], stand from `start` on within `window`."""
+    """`rows`, [n, layers, heads + key heads, dim], begin at position `start` in `window`."""
     (absorb_triton if rows.is_cuda else absorb_torch)(buffers, rows, start, window)
 
 
@@ -42,11 +42,11 @@ def absorb_torch(buffers: HistoryBuffers, rows: Tensor, start: int, window: rang
             buffers.sampled[i] = queries[position - start]
     if buffers.grams is not None:
         upper, _ = _triangle(rows.shape[-1], rows.device)
-        buffers.grams.add_(add_gram(rows.movedim(0, -2)).flatten(-2)[..., upper])
+        buffers.grams.add_(gram_matrix(rows.movedim(0, -2)).flatten(-2)[..., upper])
 
 
 def unpack(triangles: Tensor, dim: int) -> Tensor:
-    """The whole symmetric matrices."""
+    """The whole symmetric matrices, [..., dim, dim], from their packed upper triangles."""
     return triangles[..., _triangle(dim, triangles.device)[1]]
 
 
@@ -61,23 +61,13 @@ def _triangle(dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def absorb_triton(buffers: HistoryBuffers, rows: Tensor, start: int, window: range) -> None:
     n, layers, heads, dim = rows.shape
-    tile = min(TILE, block_for(dim))
+    tile, queries = min(TILE, block_for(dim)), buffers.sampled.shape[2]
     across = 0 if buffers.grams is None else triton.cdiv(dim, tile)
-    grams = (
-        buffers.grams if across else buffers.key_sums
-    )  # unread; None would compile a second kernel
+    # Without Gram matrices, any float64 tensor stands in: None would compile a second kernel.
+    grams = buffers.grams if across else buffers.key_sums
     _absorb[layers * heads, 1 + across * (across + 1) // 2](
         *(rows.contiguous(), *buffers[:3], grams, n, start, window.start, len(window)),
-        *(
-            layers,
-            heads,
-            buffers.sampled.shape[2],
-            dim,
-            block_for(dim),
-            tile,
-            ROWS,
-            SAMPLED_QUERIES,
-        ),
+        *(layers, heads, queries, dim, block_for(dim), tile, ROWS, SAMPLED_QUERIES),
     )
 
 

@@ -15,7 +15,7 @@ __device__ size_t place_of(int heads, int head) {
 
 __device__ int row_start(int i) { return i * D - i * (i + 1) / 2; }
 
-// Cholesky for a key head, with jitter as in `decompose.gram_factor`.
+// Cholesky for a key head, with jitter as in `gram.gram_factor`.
 extern "C" __global__ __launch_bounds__(TILE * TILE, 2) void factor(
     const double* const* table, double* factors, long queries, double jitter) {
   Triangle<double, TILE, D> m;

@@ -1,4 +1,4 @@
-"""From kept Gram matrices to Cᵀ(QᵀQ)C, where CCᵀ = KᵀK. Its eigenvalues are the σ² of QKᵀ."""
+"""From a history's Gram matrices to Cᵀ(QᵀQ)C, with CCᵀ = KᵀK. Its eigenvalues are the σ² of QKᵀ."""
 
 from collections.abc import Sequence
 

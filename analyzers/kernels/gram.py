@@ -4,14 +4,12 @@ import torch
 from torch import Tensor
 
 GRAM_CHUNK = 2048  # rows widened to float64 at once
-JITTER = 1e-14  # of the trace; a Gram matrix is singular while L < d
+JITTER = 1e-14  # times the trace, added to the diagonal: a Gram matrix is singular while L < d
 
 
-def add_gram(x: Tensor, gram: Tensor | None = None) -> Tensor:
-    """Add XᵀX of [..., L, d] to `gram` in place. Float32 would lose small singular values."""
-    d = x.shape[-1]
-    if gram is None:
-        gram = x.new_zeros((*x.shape[:-2], d, d), dtype=torch.float64)
+def gram_matrix(x: Tensor) -> Tensor:
+    """XᵀX of [..., L, d], in float64, since float32 would lose the small singular values."""
+    gram = x.new_zeros((*x.shape[:-2], x.shape[-1], x.shape[-1]), dtype=torch.float64)
     for part in x.split(GRAM_CHUNK, -2):
         wide = part.double()
         gram += wide.mT @ wide  # `baddbmm_` may add row by row, with fifty times the rounding

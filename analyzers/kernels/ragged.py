@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from analyzers.heads import to_device
+
 
 def addresses(tensors: Sequence[Tensor]) -> Tensor:
-    """Of contiguous tensors that each begin their own allocation."""
-    table = torch.tensor([tensor.data_ptr() for tensor in tensors])
-    return table.to(tensors[0].device, non_blocking=True)
+    """A table on their device. Each tensor must be contiguous and begin its own allocation."""
+    return to_device([tensor.data_ptr() for tensor in tensors], tensors[0].device)
 
 
 def block_for(size: int) -> int:
-    """Blocks are powers of two, and a matrix product needs 16."""
+    """The least Triton block that holds `size`: a power of two, and at least 16 for `tl.dot`."""
     return max(16, triton.next_power_of_2(size))
 
 

@@ -1,4 +1,4 @@
-"""What the sampled queries see, by true attention and by hashing, in one pass over the keys.
+"""The sampled queries' true attention, and the keys that hashing finds, in one pass over the keys.
 
 A program has a block of one key head's keys and a *quad*: four of its heads, whose 32 sampled
 queries are the bits of a word. So a key is compared with all of them at once, and no code or logit
@@ -67,7 +67,7 @@ def attend_sampled_triton(
 
 @lru_cache(16)
 def _quads(heads: Heads) -> tuple[tuple, tuple, tuple, tuple]:
-    """The heads in fours, the way back, each four's key head, and 0 where a head fills a gap."""
+    """The heads' order in quads, its inverse, each quad's key head, and a mask: 0 for padding."""
     order: list[int] = []
     for key in range(len(heads.key_heads)):
         group = [head for head, own in enumerate(heads.key_index) if own == key]
@@ -87,7 +87,7 @@ def _planes(dim: int, device: torch.device) -> Tensor:
 
 @triton.jit
 def _as_half(vectors: tl.tensor) -> tl.tensor:
-    """Their lengths do not matter to a hash, and would not fit."""
+    """Scaled to fit float16, which is safe since a vector's length does not change its hash."""
     largest = tl.max(tl.abs(vectors), 1, keep_dims=True)
     return (vectors * tl.div_rn(1.0, tl.maximum(largest, 1e-37))).to(tl.float16)
 

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from analyzers.kernels.ragged import block_for
+
 BITS = 8
 
 
@@ -51,7 +53,7 @@ def simhash_triton(x: Tensor, planes: Tensor) -> Tensor:
     *batch, n, d = x.shape
     codes = x.new_empty((*batch, len(planes), n), dtype=torch.uint8)
     grid = (x.numel() // (n * d), triton.cdiv(n, 64))
-    block = max(16, triton.next_power_of_2(d))
+    block = block_for(d)
     stages = 3 if block <= 128 else 1  # three tiles of wider planes overflow shared memory
     x, planes = x.contiguous(), planes.contiguous()
     _simhash[grid](x, planes, codes, n, len(planes), d, block, 64, num_stages=stages)
@@ -73,15 +75,9 @@ def collisions_triton(a: Tensor, b: Tensor) -> Tensor:
 
 @triton.jit(do_not_specialize=["n"])
 def _simhash(
-    x: tl.tensor,
-    planes: tl.tensor,
-    codes: tl.tensor,
-    n: int,
-    TABLES: tl.constexpr,
-    D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
+    x: tl.tensor, planes: tl.tensor, codes: tl.tensor, n: int,
+    TABLES: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
     batch = tl.program_id(0).to(tl.int64)
     rows = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     dims = tl.arange(0, BLOCK_D)
@@ -108,15 +104,9 @@ def equal_bytes(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["m", "n"])
 def _collisions(
-    a: tl.tensor,
-    b: tl.tensor,
-    counts: tl.tensor,
-    m: int,
-    n: int,
-    TABLES: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
+    a: tl.tensor, b: tl.tensor, counts: tl.tensor, m: int, n: int,
+    TABLES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
     batch = tl.program_id(0).to(tl.int64)
     rows = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     columns = (tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]

@@ -1,25 +1,30 @@
-"""Kernels that read rows as they would be at position 0. `turns` is `Rotary.turns`."""
+"""Kernels that read rows as they would be at position 0. `turns` is from `turns_per_position`."""
 
 import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
+from analyzers.heads import Heads, to_device
 from analyzers.kernels.ragged import addresses, block_for, tensor_at
-from analyzers.rotary import Rotary, split_pairs
+from analyzers.rotary import Rotary, split_pairs, turns_per_position
 
+CHUNK = 1024  # keys that `nearest_torch` compares at once, which bounds the scratch memory
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Three bfloat16 products keep a cosine within 1e-5. The interpreter does not have them.
 PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x3")
 
 
-def undo_rotary(rotary: Rotary, rows: Tensor, positions: Tensor) -> Tensor:
+def undo_rotary(rotary: Rotary | None, rows: Tensor, positions: Tensor) -> Tensor:
     """[n, layers, heads, dim] at integer `positions` as they would be at 0, in float32."""
-    turns = rotary.turns(rows.device)
+    if rotary is None:
+        return rows.float()
+    turns = turns_per_position(rotary, rows.device)
     if rows.is_cuda:
         return undo_triton(rows, positions, turns, rotary.interleaved)
     angles = positions[:, None, None, None] * turns[:, None] * math.tau
@@ -40,18 +45,32 @@ def undo_triton(rows: Tensor, positions: Tensor, turns: Tensor, interleaved: boo
     return plain
 
 
-def nearest_triton(
-    keys: Sequence[Tensor], counts: list[int], directions: Tensor, centre: Tensor,
-    turns: Tensor, interleaved: bool,
-) -> Tensor:  # fmt: skip
-    """The twin of `analyzers.detectors.ungrounded.nearest_torch`."""
-    _, layers, heads, n, dim = directions.shape
+def nearest_torch(
+    heads: Heads, keys: Sequence[Tensor], counts: list[int], directions: Tensor, centre: Tensor
+) -> Tensor:
+    """Each direction's largest cosine with its sequence's first `count` keys, unrotated, centred.
+
+    `directions` is [batch, layers, key heads, n, dim].
+    """
     nearest = directions.new_full(directions.shape[:-1], -1)
-    lengths = torch.tensor(counts).to(directions.device, non_blocking=True)
-    _nearest[len(keys) * layers * heads, triton.cdiv(max(counts), 256)](
+    for own, count, towards, best in zip(keys, counts, directions, nearest, strict=True):
+        for chunk in torch.arange(count).split(CHUNK):
+            part = F.normalize(undo_rotary(heads.rotary, own[chunk], chunk) - centre, dim=-1)
+            best.clamp_(min=(towards @ part.permute(1, 2, 3, 0)).amax(-1))
+    return nearest
+
+
+def nearest_triton(
+    heads: Heads, keys: Sequence[Tensor], counts: list[int], directions: Tensor, centre: Tensor
+) -> Tensor:
+    _, layers, key_heads, n, dim = directions.shape
+    rotary = heads.rotary or Rotary(((0.0,) * (dim // 2),) * layers, False)
+    turns, lengths = turns_per_position(rotary, centre.device), to_device(counts, directions.device)
+    nearest = directions.new_full(directions.shape[:-1], -1)
+    _nearest[len(keys) * layers * key_heads, triton.cdiv(max(counts), 256)](
         *(addresses(keys), keys[0], lengths, directions.contiguous(), centre.contiguous()),
-        *(turns, nearest, layers, heads, n, 256, 64 if dim <= 128 else 32),
-        *(dim, turns.shape[1], interleaved, block_for(triton.cdiv(dim, 2))),
+        *(turns, nearest, layers, key_heads, n, 256, 64 if dim <= 128 else 32),
+        *(dim, turns.shape[1], rotary.interleaved, block_for(triton.cdiv(dim, 2))),
         num_stages=2,
     )
     return nearest
@@ -73,7 +92,7 @@ def _pairs(PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr) 
 
 @triton.jit
 def _fixed(turns: tl.tensor) -> tl.tensor:
-    """In 2⁻⁶⁴ of a turn, so that whole turns overflow: a position may be in the millions."""
+    """As integers in 2⁻⁶⁴ of a turn. Whole turns overflow, so large positions lose no precision."""
     return ((turns - tl.floor(turns)) * 2.0**63).to(tl.int64) << 1
 
 

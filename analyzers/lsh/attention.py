@@ -13,8 +13,9 @@ from analyzers.lsh import sampling
 from analyzers.lsh.index import PAGE, Index
 
 MAX_HASHES = 250  # a count of collisions is a byte
-PAIRS = 2**22  # of queries and keys, handled at once
-REFUSED = ("softcap", "s_aux", "position_bias")  # what some models ask of transformers' attention
+MAX_PAIRS = 2**22  # of queries and keys, handled at once
+REFUSED = ("softcap", "s_aux", "position_bias")  # transformers' attention options that LSH lacks
+Mask = Tensor | None  # as for torch's SDPA: true where a key may be read, or added to the logits
 
 
 class LSHAttention:
@@ -59,7 +60,7 @@ class LSHAttention:
         return Index(self.num_hashes, bits, self.seed)
 
     def build_index(self, k: Tensor) -> Self:
-        """For `query`. It takes the place of the last one."""
+        """Index `k` for later calls of `query`, in place of any earlier index."""
         check_tensor("k", k)
         self._index = self.new_index()
         self._index.extend(k, None, k.device)
@@ -75,12 +76,7 @@ class LSHAttention:
         return torch.cat([chosen.read for *_, chosen in self._samples(index, q, None)], 2)
 
     def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None = None,
-        scale: float | None = None,
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None, scale: float | None = None
     ) -> Tensor:
         """The queries are the last positions. It indexes `k` anew, which `LSHKVCache` avoids.
 
@@ -93,26 +89,14 @@ class LSHAttention:
         return self.attend(self.new_index(), q, k, v, mask, scale)
 
     def attend(
-        self,
-        index: Index,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        scale: float | None,
+        self, index: Index, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None
     ) -> Tensor:
-        """With an `index` of the first so many keys. It computes every product, and drops most."""
+        """`index` may lack the latest keys. This path computes every product, and drops most."""
         parts = self.attend_in_parts(index, q, k, v, mask, scale)
         return torch.cat([output for output, _ in parts], 2).to(q.dtype)
 
     def attend_in_parts(
-        self,
-        index: Index,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        scale: float | None,
+        self, index: Index, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """For a few queries at a time: their output, and which keys they read."""
         mask = full_mask(mask, q, k.shape[2])
@@ -122,31 +106,31 @@ class LSHAttention:
         # Even a weight of 0 spreads a NaN. In the key, it spoils only the queries that read it.
         if (broken := ~values.isfinite().all(-1, keepdim=True)).any():
             keys, values = keys.masked_fill(broken, torch.nan), values.masked_fill(broken, 0)
-        for piece, added, chosen in self._samples(index, q, mask):
-            products = sampling.by_key_head(piece.to(wide), k) @ keys.mT
-            products = products.reshape(*piece.shape[:3], -1)
+        for chunk, added, chosen in self._samples(index, q, mask):
+            products = sampling.by_key_head(chunk.to(wide), k) @ keys.mT
+            products = products.reshape(*chunk.shape[:3], -1)
             logits = products * (q.shape[-1] ** -0.5 if scale is None else scale) + added
-            logits = logits - sampling.log_chances(index, piece.float(), products.float(), chosen)
+            logits = logits - sampling.log_chances(index, chunk.float(), products.float(), chosen)
             weights = logits.to(wide).masked_fill(~chosen.read, -torch.inf).softmax(-1)
             weights = weights.where(chosen.read.any(-1, keepdim=True), 0)
             mixed = sampling.by_key_head(weights, v) @ values
-            yield mixed.reshape(*piece.shape[:3], -1), chosen.read
+            yield mixed.reshape(*chunk.shape[:3], -1), chosen.read
 
     def _samples(
-        self, index: Index, q: Tensor, mask: Tensor | None
+        self, index: Index, q: Tensor, mask: Mask
     ) -> Iterator[tuple[Tensor, Tensor | float, sampling.Sample]]:
         """A few queries at a time, with what the mask adds to their logits, and their keys."""
         keys = torch.arange(index.length, device=q.device)
-        size = max(1, PAIRS // (q.shape[0] * q.shape[1] * index.length))
+        size = max(1, MAX_PAIRS // (q.shape[0] * q.shape[1] * index.length))
         for first in range(0, q.shape[2], size):
-            piece, positions = q[:, :, first : first + size], keys[-q.shape[2] :][first:][:size]
+            chunk, positions = q[:, :, first : first + size], keys[-q.shape[2] :][first:][:size]
             visible = keys <= positions[:, None]
             added: Tensor | float = 0.0
             if mask is not None:
                 part = mask[:, :, first : first + size]
                 visible, added = visible & shown(part), part if part.is_floating_point() else 0.0
             ratio, recent = self.sample_ratio, self.recent
-            yield piece, added, sampling.sample(index, piece, positions, visible, ratio, recent)
+            yield chunk, added, sampling.sample(index, chunk, positions, visible, ratio, recent)
 
 
 def shown(mask: Tensor) -> Tensor:
@@ -154,11 +138,12 @@ def shown(mask: Tensor) -> Tensor:
     return mask > -9000 if mask.is_floating_point() else mask
 
 
-def real_keys(mask: Tensor | None) -> Tensor | None:
+def real_keys(mask: Mask) -> Tensor | None:
+    """[batch, length]: true for the keys that some query may read, and so are not padding."""
     return None if mask is None else shown(mask.amax((1, 2)))
 
 
-def full_mask(mask: Tensor | None, q: Tensor, length: int) -> Tensor | None:
+def full_mask(mask: Mask, q: Tensor, length: int) -> Mask:
     """A view of [batch, heads or 1, queries, length], on the device of `q`."""
     if mask is None:
         return None

@@ -35,15 +35,12 @@ class LSHLayer(DynamicLayer):
 
     def __init__(self, lsh: LSHAttention | None, home: torch.device | None) -> None:
         super().__init__()
-        self.lsh, self.home = lsh, home
+        self.lsh, self.home = lsh, home  # `home` is the device to store on; None: the model's
         self.stored = Growing(2), Growing(2)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        parts = [keys, values]
         if self.is_initialized and self.keys is not None and self.values is not None:
-            for name, old, new in zip(
-                ("key", "value"), (self.keys, self.values), parts, strict=True
-            ):
+            for name, old, new in (("key", self.keys, keys), ("value", self.values, values)):
                 shapes = [(*x.shape[:2], x.shape[3], x.dtype) for x in (new, old)]
                 if shapes[0] != shapes[1]:
                     raise ValueError(
@@ -51,30 +48,30 @@ class LSHLayer(DynamicLayer):
                         "{} against {}".format(*shapes)
                     )
         self._follow_edits()
-        for stored, part in zip(self.stored, parts, strict=True):
+        for stored, part in zip(self.stored, (keys, values), strict=True):
             stored.append(part.detach().to(self.home or part.device))
-        self._show()
-        return self._shown
+        self._publish()
+        return self._published
 
     def _follow_edits(self) -> None:
         """Transformers crops, reorders and resets a layer by replacing its tensors. Start over."""
-        if self.is_initialized and self.keys is self._shown[0]:
+        if self.is_initialized and self.keys is self._published[0]:
             return
         self.stored = Growing(2), Growing(2)
         self.index = (self.lsh or LSHAttention()).new_index()
         if self.is_initialized and self.keys is not None and self.values is not None:
             self.stored[0].append(self.keys)
             self.stored[1].append(self.values)
-            self._show()
+            self._publish()
 
-    def _show(self) -> None:
-        self.keys, self.values = self._shown = self.stored[0].tensor, self.stored[1].tensor
+    def _publish(self) -> None:
+        self.keys, self.values = self._published = self.stored[0].tensor, self.stored[1].tensor
         self.is_initialized, self.device = True, self.keys.device
         LAYER_OF_KEYS[self.keys] = ref(self)
 
     def attend(self, query: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
         self._follow_edits()
-        (keys, values), lsh = self._shown, self.lsh or LSHAttention(1, sample_ratio=1)
+        (keys, values), lsh = self._published, self.lsh or LSHAttention(1, sample_ratio=1)
         check_query(query, keys, "query")
         q, length = query.to(keys.device), keys.shape[2]
         mask = full_mask(mask, q, length)

@@ -19,8 +19,8 @@ from analyzers.lsh import sampling
 from analyzers.lsh.index import BLOCK, PAGE, Index
 from analyzers.lsh.sampling import COSINES, KEY_STEP, MIN_CHANCE
 
-AHEAD = 8  # rows that are on their way from memory
-ALWAYS = 255  # in place of a count of collisions
+AHEAD = 8  # a row is prefetched this many rows before it is read
+ALWAYS = 255  # stands for the count of collisions of a key that is always read
 
 
 def decode(
@@ -118,12 +118,12 @@ def _choose(counts: Any, visible: Any, exact: Any, room: float, offset: int) -> 
     for j in range(len(counts)):  # without a branch, which could not be predicted
         chosen[np.uint64(n)] = j
         n += counts[j] > level
-    kept = 0
+    taken = 0
     for key in chosen[:n]:
-        chosen[kept] = key
+        chosen[taken] = key
         lot = (np.int64(key) * KEY_STEP + offset) & 0xFFFFFFFF
-        kept += (counts[key] > level + 1) | (lot < share * 2**32)
-    return chosen[:kept], level, share
+        taken += (counts[key] > level + 1) | (lot < share * 2**32)
+    return chosen[:taken], level, share
 
 
 @compiled
@@ -169,7 +169,7 @@ def _decode(
 
 @compiled
 def _count_rest(counts: Any, own: Any, codes: Any, start: int, stop: int) -> None:
-    """Of the keys that do not fill a page yet."""
+    """Count the collisions of the keys after the last full page, which have no sorted tables."""
     rest = counts[start:stop]
     for table, code in enumerate(own):
         theirs = codes[table][start:stop]

@@ -19,8 +19,8 @@ from analyzers.lsh.index import BLOCK, PAGE, SINKS, Index
 from analyzers.lsh.tally import add_ones, new_tally, read_words
 
 LOOKED_UP = 4096  # entries of the sorted tables that a program reads at once; at least 256
-PAGE_WARPS = 8  # of a program that has a page
-ROWS = 64  # about the keys that one warp fetches; a power of 2
+PAGE_WARPS = 8  # warps of a program that works on a whole page
+ROWS = 64  # about how many keys one warp fetches; a power of 2
 # The bytes of keys, and of values, that it fetches at once. With fewer rows than the warp has
 # threads, ptxas waits for some of the loads before it starts the others.
 FETCHED = 8192
@@ -112,7 +112,7 @@ def _sorted_tables(index: Index) -> list[Tensor]:
         index.starts.append(starts.short()[None])
     if index.order.length:
         return [index.order.room, index.starts.room]
-    return [index.codes.room.view(torch.int16)] * 2  # which are not read
+    return [index.codes.room.view(torch.int16)] * 2  # stand-ins, which the kernel does not read
 
 
 @triton.jit
@@ -296,9 +296,9 @@ def _attend(
         logits = products * scale - tl.where(sampled, tl.log(tl.maximum(chance, _MIN_CHANCE)), 0)
         logits = tl.where(inside, logits, float("-inf"))
         higher = tl.maximum(top, tl.max(logits))
-        weights, kept = tl.exp(logits - higher), tl.exp(top - higher)
-        mixed = mixed * kept + tl.sum(weights[:, None] * values.to(tl.float32), 0)
-        top, total = higher, total * kept + tl.sum(weights)
+        weights, rescale = tl.exp(logits - higher), tl.exp(top - higher)
+        mixed = mixed * rescale + tl.sum(weights[:, None] * values.to(tl.float32), 0)
+        top, total = higher, total * rescale + tl.sum(weights)
     total = tl.where(total == 0, 1.0, total)
     tl.store(parts + (part * splits + split) * WIDTH + widths, mixed / total, widths < WIDTH)
     tl.store(sums + part * splits + split, top + tl.log(total))
@@ -318,9 +318,9 @@ def _merge(
         each = tl.load(places, inside[:, None] & (widths < WIDTH), 0)
         logs = tl.load(sums + rows, inside, float("-inf"))
         higher = tl.maximum(top, tl.max(logs))
-        weights, kept = tl.exp(logs - higher), tl.exp(top - higher)
-        mixed = mixed * kept + tl.sum(weights[:, None] * each, 0)
-        top, total = higher, total * kept + tl.sum(weights)
+        weights, rescale = tl.exp(logs - higher), tl.exp(top - higher)
+        mixed = mixed * rescale + tl.sum(weights[:, None] * each, 0)
+        top, total = higher, total * rescale + tl.sum(weights)
     tl.store(
         output + head * WIDTH + widths, mixed / tl.where(total == 0, 1.0, total), widths < WIDTH
     )

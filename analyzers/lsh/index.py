@@ -6,9 +6,9 @@ from torch import Tensor
 from analyzers.kernels.simhash import BITS, hyperplanes, simhash
 
 SINKS = 4  # first tokens. Their keys are unlike all others, so they are always read
-BLOCK = 128  # keys with one centre
+BLOCK = 128  # consecutive keys that share one centre
 PAGE = 8192  # keys in one set of sorted tables
-HASH_CHUNK = 2048
+HASH_CHUNK = 2048  # keys hashed at once
 
 
 class Growing:
@@ -16,7 +16,7 @@ class Growing:
 
     def __init__(self, dim: int, multiple: int = 1) -> None:
         self.dim = dim
-        self.multiple = multiple  # of the room's length
+        self.multiple = multiple  # `room` is allocated in multiples of this length
         self.length = 0
         self.room = torch.zeros(0)  # contiguous, and longer than what it holds
 
@@ -30,9 +30,9 @@ class Growing:
         if frozen or not self.length or length > self.room.shape[self.dim]:
             shape = list(more.shape)
             shape[self.dim] = -(-(length + length // 8) // self.multiple) * self.multiple
-            kept, self.room = self.room, more.new_empty(shape)
+            old, self.room = self.room, more.new_empty(shape)
             if self.length:
-                self.tensor.copy_(kept.narrow(self.dim, 0, self.length))
+                self.tensor.copy_(old.narrow(self.dim, 0, self.length))
         self.room.narrow(self.dim, self.length, length - self.length).copy_(more)
         self.length = length
 
@@ -49,10 +49,10 @@ class Index:
         self.codes = Growing(3, 64)  # uint8 [batch, key heads, tables, length], aligned for a GPU
         self.norms = Growing(2)  # [batch, key heads, length], of the centred keys
         self.centres = Growing(2)  # [batch, key heads, blocks, dim]
-        # For a decoding step, which fills them: each full page's keys in the order of their
-        # codes, and where each code starts. Both are int16 [pages, batch, key heads, tables, ...].
+        # The sorted tables, built as decoding needs them: each full page's keys in the order of
+        # their codes, and where each code starts. Both int16 [pages, batch, key heads, tables, n].
         self.order, self.starts = Growing(0), Growing(0)
-        self.total = self.seen = torch.zeros(())  # the sum for the next centre, and the real keys
+        self.total = self.real_count = torch.zeros(())  # running sum and count, for the centres
 
     @property
     def length(self) -> int:
@@ -75,11 +75,11 @@ class Index:
             self.norms.append(centred.norm(dim=-1))
 
     def _add_centres(self, new: Tensor, real: Tensor, start: int) -> None:
-        seen = self.seen + real.cumsum(2)
-        terms = new.where((real > 0) & (seen > SINKS), 0)
+        real_count = self.real_count + real.cumsum(2)
+        terms = new.where((real > 0) & (real_count > SINKS), 0)
         totals = self.total + terms.cumsum(2)
         before = totals.roll(1, 2)
         before[:, :, :1] = self.total
-        means = before / (seen - real - SINKS).clamp(min=1)
+        means = before / (real_count - real - SINKS).clamp(min=1)
         self.centres.append(means[:, :, -start % BLOCK :: BLOCK])
-        self.total, self.seen = totals[:, :, -1:].clone(), seen[:, :, -1:].clone()
+        self.total, self.real_count = totals[:, :, -1:].clone(), real_count[:, :, -1:].clone()

@@ -16,20 +16,20 @@ from analyzers.lsh.index import BLOCK, SINKS, Index
 
 COSINES = 2048  # steps from -1 to 1 in the table of chances
 MIN_CHANCE = 1e-4  # which bounds one key's weight
-# Irrational shares of 2³², for a number that is uniform over seeds and even over positions.
+# Irrational shares of 2³². They give each key a *lot*, a pseudo-random number that breaks ties.
 KEY_STEP, QUERY_STEP, SEED_STEP = 0x9E3779B9, 0x6A09E667, 0xBB67AE85
 
 
 class Sample(NamedTuple):
-    read: Tensor  # these two are [batch, heads, queries, length]
-    exact: Tensor  # read whatever their hash
-    level: Tensor  # these two are [batch, heads, queries, 1]
-    share: Tensor
+    read: Tensor  # the keys to read, as booleans [batch, heads, queries, length]
+    exact: Tensor  # those of them that are read whatever their hash
+    level: Tensor  # the count of collisions at which the budget ends, [batch, heads, queries, 1]
+    share: Tensor  # the share that is read of the keys with exactly that count
 
 
 @cache
 def chances(tables: int, bits: int, device: torch.device) -> Tensor:
-    """[tables + 2, COSINES + 1]: of at least so many collisions, at each cosine."""
+    """[tables + 2, COSINES + 1]: at [n, c], the chance of n or more collisions at cosine step c."""
     cosines = torch.linspace(-1, 1, COSINES + 1, dtype=torch.float64)
     each = torch.distributions.Binomial(tables, (1 - cosines.acos() / torch.pi) ** bits)
     exactly = each.log_prob(torch.arange(tables + 1)[:, None]).exp()
@@ -44,7 +44,7 @@ def always_read(visible: Tensor, positions: Tensor, recent: int) -> Tensor:
 
 
 def budget(ratio: float, visible: Tensor, exact: Tensor) -> Tensor:
-    """Keys to sample. However many the exact ones are, the rest get half the ratio or more."""
+    """How many keys to sample. However many are exact, at least half `ratio` of the others."""
     return torch.maximum(ratio * visible.double() - exact, ratio / 2 * (visible - exact).double())
 
 

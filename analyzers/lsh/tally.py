@@ -18,7 +18,7 @@ _ADD = tl.constexpr("{ .reg .pred p; setp.ge.s32 p, $3, 0; @p red.shared.add.u32
 
 @triton.jit
 def new_tally(spare: tl.tensor) -> tl.tensor:
-    """The address of so many zeros."""
+    """The address of WORDS words, all set to zero."""
     if SHARED:
         tally = tl.inline_asm_elementwise(_RESERVE, "=r", [], tl.int32, False, 1)
         words = tally + 4 * tl.arange(0, WORDS)

@@ -21,7 +21,7 @@ class Setting(NamedTuple):
 
 
 class Result(NamedTuple):
-    read: float  # the share of the keys
+    read: float  # the share of the visible keys that are read
     error: float  # of the attention's output, relative: the median over heads and queries
 
 
@@ -33,7 +33,7 @@ def sweep(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Iterator[tuple[Setti
     visible = keys <= positions[:, None]
     logits = (by_key_head(q, k) @ k.mT).reshape(*q.shape[:3], -1) * scale
 
-    def reading(read: Tensor) -> Tensor:
+    def attend_to(read: Tensor) -> Tensor:
         weights = logits.masked_fill(~read, -torch.inf).softmax(-1)
         return (by_key_head(weights, v) @ v).reshape(*q.shape[:3], -1)
 
@@ -41,15 +41,13 @@ def sweep(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Iterator[tuple[Setti
         errors = (output - exact).norm(dim=-1) / exact.norm(dim=-1)
         return Result((read.sum(-1) / visible.sum(-1)).mean().item(), errors.nanmedian().item())
 
-    exact, ranks = reading(visible), logits.masked_fill(~visible, -torch.inf).argsort(-1, True)
+    exact, ranks = attend_to(visible), logits.masked_fill(~visible, -torch.inf).argsort(-1, True)
     for ratio in RATIOS:
         count = round(ratio * len(keys))
         top = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, ranks[..., :count], True)
-        for name, read in (
-            (TOP_K, top & visible),
-            (WINDOW, always_read(visible, positions, count)),
-        ):
-            yield Setting(name, ratio), result(read, reading(read))
+        baselines = {TOP_K: top & visible, WINDOW: always_read(visible, positions, count)}
+        for name, read in baselines.items():
+            yield Setting(name, ratio), result(read, attend_to(read))
     for tables in TABLES:
         index = LSHAttention(*tables).new_index()
         for ratio in RATIOS:
@@ -61,7 +59,7 @@ def sweep(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Iterator[tuple[Setti
 class Advice(NamedTuple):
     setting: Setting
     exact_layers: list[int]
-    read: float  # over all layers, the exact ones too
+    read: float  # the share of the keys that are read, over all layers, the exact ones too
 
 
 def advise(results: dict[Setting, dict[int, Result]], max_error: float) -> Advice:

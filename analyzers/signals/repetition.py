@@ -13,7 +13,7 @@ from analyzers.signal import Signal
 from analyzers.windows import History, Windows
 
 SIGNALS = (Signal("repetition.score"),)
-FULL = 24  # repeated tokens that score 1; fewer are common in rules, indents and zeros
+FULL = 24  # this many repeated tokens score 1; fewer are common in ruled lines, indents and zeros
 
 
 def measure(windows: Windows) -> dict[str, Tensor]:

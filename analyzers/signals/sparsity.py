@@ -10,9 +10,8 @@ SIGNALS = (Signal("lsh.fraction", "mean"), Signal("lsh.mass", "mean"))
 
 def measure(windows: Windows) -> dict[str, Tensor]:
     visible = windows.distances[:, None, None, :, 0] + 1
+    retrieved, mass, _ = windows.sampled_attention
     return {
-        "lsh.fraction": windows.mean_over_queries(
-            windows.sampled_attention.retrieved / visible
-        ).clamp(max=1),
-        "lsh.mass": windows.mean_over_queries(windows.sampled_attention.mass).clamp(max=1),
+        "lsh.fraction": windows.mean_over_queries(retrieved / visible).clamp(max=1),
+        "lsh.mass": windows.mean_over_queries(mass).clamp(max=1),
     }

@@ -17,10 +17,10 @@ SIGNALS = (
     Signal("svd.trend", "steepest", (-2, -1, -0.5, -0.2, 0, 0.2, 0.5, 1, 2)),
 )
 SOLVE_BYTES = 170 * 2**20  # of Gram matrices at once; the scratch memory is three times that
-RATIO_MIN_LENGTH = 8
+RATIO_MIN_LENGTH = 8  # rows; a shorter sequence has no ratio
 RATIO_FLOOR = 1e-4  # σ₂ counts as at least this share of σ₁
 TREND_MIN_WINDOWS = 3
-TREND_THRESHOLD = 0.2
+TREND_THRESHOLD = 0.2  # a slope of log ratio against log length within ± this is "constant"
 
 
 def measure(windows: Windows) -> dict[str, Tensor]:
@@ -46,12 +46,12 @@ def trend_name(slope: float) -> str | None:
 
 
 def _values(windows: Windows, rank: int) -> Tensor:
-    """[batch, layers, heads, rank] in float64."""
+    """The leading singular values, [batch, layers, heads, rank] in float64."""
     heads, histories = windows.heads, windows.histories
     grams = [history.buffers.grams for history in histories if history.buffers.grams is not None]
     if not grams:
         key_index = to_device(heads.key_index, windows.device)
-        return torch.stack([_iterate(history, key_index, rank) for history in histories])
+        return torch.stack([_iterative_values(history, key_index, rank) for history in histories])
     found, count = min(rank, heads.dim), max(1, SOLVE_BYTES // grams[0].nbytes)
     parts = (congruent(heads, grams[i : i + count]) for i in range(0, len(grams), count))
     values = torch.cat([top_eigenvalues(part, found) for part in parts]).sqrt()
@@ -59,7 +59,7 @@ def _values(windows: Windows, rank: int) -> Tensor:
     return F.pad(values, (0, rank - found)) * exists
 
 
-def _iterate(history: History, key_index: Tensor, rank: int) -> Tensor:
+def _iterative_values(history: History, key_index: Tensor, rank: int) -> Tensor:
     queries, keys = (history.tensors[name].movedim(0, -2) for name in ("queries", "keys"))
     layers = zip(queries, keys, strict=True)
     return torch.stack(
@@ -72,7 +72,8 @@ def _slope(windows: Windows, x: Tensor, y: Tensor) -> Tensor:
 
     It keeps Welford's centred sums: after a long prompt `x` barely moves, and plain sums cancel.
     """
-    counted = y.isfinite() & (windows.steps > 1)[:, None, None]
+    steps = to_device([history.step for history in windows.histories], windows.device)
+    counted = y.isfinite() & (steps > 1)[:, None, None]
     sums = windows.recall("trend", x.new_zeros((*x.shape[1:], 5)))
     n, mean_x, mean_y, _, _ = sums.unbind(-1)
     dx, dy, share = x - mean_x, y - mean_y, 1 / (n + 1)

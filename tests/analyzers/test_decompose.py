@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from analyzers import singular_values, svd
-from analyzers.decompose import values_from_grams
-from analyzers.kernels.gram import JITTER, add_gram, gram_factor
+from analyzers.kernels.eigenvalues import top_eigenvalues
+from analyzers.kernels.gram import JITTER, gram_factor, gram_matrix
 from tests.oracle import Oracle, exact_singular_values
 
 METHODS = ["gram", "randomized", "lanczos"]
@@ -100,13 +100,13 @@ def test_long_repetitive_input_does_not_break_the_factorization(device, case):
 @on_each_device
 def test_repetitive_rows_added_one_at_a_time_stay_exact_and_spare_their_neighbour(device):
     (q, repeated), varied = HARD["one key repeated"](30_000, 16), torch.randn(30_000, 16)
-    q, k, gram = q.to(device), torch.stack([repeated, varied]).to(device), None
+    q, k, gram = q.to(device), torch.stack([repeated, varied]).to(device), 0
     for row in k.split(1, -2):
-        gram = add_gram(row, gram)
+        gram = gram + gram_matrix(row)
     first_try = gram[0] + torch.diag(JITTER * 16 * gram[0].diagonal())
     assert torch.linalg.cholesky_ex(first_try).info, "rounding has not outgrown the jitter"
     factor = gram_factor(gram)
-    assert_exact(values_from_grams(add_gram(q), factor, 4), q, k)
+    assert_exact(top_eigenvalues(factor.mT @ gram_matrix(q) @ factor, 4).sqrt(), q, k)
     assert torch.equal(factor[1], gram_factor(gram[[1, 1]])[1])
 
 

@@ -11,11 +11,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from analyzers.detectors import ungrounded
 from analyzers.heads import Heads
 from analyzers.kernels import absorb, congruence, cuda, simhash, unrotate
 from analyzers.kernels.unrotate import undo_rotary
-from analyzers.rotary import Rotary
+from analyzers.rotary import Rotary, turns_per_position
 from analyzers.windows import History, Windows
 from tests.analyzers.kernels import cuda_on_cpu
 
@@ -89,7 +88,7 @@ def rounded_simhash(x, planes):
     return simhash.simhash_torch(x.half().float(), planes.half().float())
 
 
-def check_seen(device, heads, dtype):
+def check_sampled_attention(device, heads, dtype):
     rows = [noise(heads, length, dtype) for length in (150, 3, 40)]
     rows[2][:, 0] *= 1e3 if dtype == torch.float16 else 1e6  # past what a hash's float16 holds
     rows[2][:, 0, :6] *= 1e-3 if dtype == torch.float16 else 1e-12
@@ -116,14 +115,15 @@ def check_unrotate(device, dim, pairs, interleaved, dtype):
     centre = torch.randn(keys[0].shape[1:])
     directions = F.normalize(torch.randn(2, 2, 2, 32, dim), dim=-1)
     moved = [each.to(device) for each in keys]
-    found = ungrounded.nearest_fused(
+    found = unrotate.nearest_triton(
         heads, moved, [270, 1], directions.to(device), centre.to(device)
     )
-    expected = ungrounded.nearest_torch(heads, keys, [270, 1], directions, centre)
+    expected = unrotate.nearest_torch(heads, keys, [270, 1], directions, centre)
     torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=1e-5)
     if rotary:
         rows = torch.randn(3, 2, 19, dim).to(dtype)
-        positions, turns = torch.tensor([0, 77, 3_000_001]), rotary.turns(torch.device(device))
+        positions = torch.tensor([0, 77, 3_000_001])
+        turns = turns_per_position(rotary, torch.device(device))
         plain = unrotate.undo_triton(rows.to(device), positions.to(device), turns, interleaved)
         torch.testing.assert_close(
             plain.cpu(), undo_rotary(rotary, rows, positions), rtol=0, atol=1e-5
@@ -141,7 +141,7 @@ def test_kernels_match_their_twins_on_a_gpu(dim, dtype):
     check_absorb("cuda", dim, dtype)
     if dim <= 128:
         check_congruence("cuda", dim)
-    check_seen("cuda", replace(HEADS if dim == 128 else SHAPED, dim=dim), dtype)
+    check_sampled_attention("cuda", replace(HEADS if dim == 128 else SHAPED, dim=dim), dtype)
     pairs = {128: 64, 64: 0, 80: 16}.get(dim, 32)
     check_unrotate("cuda", dim, pairs, dim == 256, dtype)
 
@@ -163,7 +163,7 @@ if __name__ == "__main__":
     check_absorb("cpu", 70, torch.float16)
     cuda.module = cuda_on_cpu.module
     check_congruence("cpu", 67)
-    check_seen("cpu", replace(SHAPED, dim=24), torch.float32)
+    check_sampled_attention("cpu", replace(SHAPED, dim=24), torch.float32)
     for shape in [(32, 16, False), (20, 4, False), (16, 8, True), (7, 0, False)]:
         check_unrotate("cpu", *shape, torch.float32)
     print("matched")
