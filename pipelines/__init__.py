@@ -1,4 +1,8 @@
-"""From snapshot to verdict: snapshots, the analyzer pool, the policy, telemetry and recordings."""
+"""From snapshot to verdict: analyzes the rows that a replica sends, judges them, and records them.
+
+It runs in the analyzers, the policy actor and batch jobs. Replicas and commands use its formats,
+messages and policy, and write the recording. It does not import vLLM.
+"""
 
 from typing import Any
 

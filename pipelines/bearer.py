@@ -1,4 +1,4 @@
-"""Checks a key that a caller has sent, in a time that gives nothing of the right ones away."""
+"""Checks a caller's API key in constant time, so that timing reveals nothing of the valid keys."""
 
 from collections.abc import Iterable
 from hashlib import sha256
@@ -8,13 +8,13 @@ from pydantic import SecretStr
 
 
 def bearer_token(authorization: str) -> str:
-    """Of the Authorization header. It is empty if that has another scheme."""
+    """The token in an Authorization header, or "" if the header's scheme is not Bearer."""
     scheme, _, token = authorization.partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
 def is_among(offered: str, keys: Iterable[SecretStr]) -> bool:
-    """Digests have one length, so that not even a key's length shows."""
+    """Compares digests, which all have one length, so that not even a key's length shows."""
     digest = sha256(offered.encode()).digest()
     known = (sha256(key.get_secret_value().encode()).digest() for key in keys)
     return sum(compare_digest(digest, each) for each in known) > 0

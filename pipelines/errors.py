@@ -16,5 +16,5 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def near_miss(word: str, known: Iterable[str]) -> str | None:
-    """The known word that this one was surely meant to be, where other words are allowed too."""
+    """The known word of which `word` is almost surely a typo, for where unknown words are valid."""
     return next(iter(get_close_matches(word.lower(), known, n=1, cutoff=0.9)), None)

@@ -1,8 +1,8 @@
-"""The log of a Serve actor, which shows only Serve's own logger."""
+"""The logger for all actors. It is Serve's own, since an actor's log shows no other."""
 
 import logging
 
-# Serve's routers write these for every call to a lost actor. We say that it is lost, once.
+# Serve's routers write these for every call to a lost actor. Headwatch logs the loss once instead.
 REPEATED = ("will not be considered for future requests", " queue length f")
 
 logger = logging.getLogger("ray.serve")

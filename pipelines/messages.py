@@ -17,7 +17,7 @@ from pipelines.policy.rules import Policy
 class AnalysisRequest:
     """The rows stay in Ray's object store, and the request holds only references to them."""
 
-    analyzer: str  # the name of the one that has the histories. Any other answers None
+    analyzer: str  # the id of the analyzer that has the histories. Any other answers None
     snapshot: Any = None  # an ObjectRef, or None if the request only reports `ended`
     pieces: dict[str, Any] = field(default_factory=dict)  # an ObjectRef for each shared piece
     ended: list[str] = field(default_factory=list)  # sequences whose histories it may now drop
@@ -26,7 +26,7 @@ class AnalysisRequest:
 @dataclass
 class AnalysisResult:
     findings: list[Finding] = field(default_factory=list)
-    failures: dict[str, Reason] = field(default_factory=dict)  # their histories are dropped
+    failures: dict[str, Reason] = field(default_factory=dict)  # by sequence; its history is dropped
     entries: dict[str, list[Entry]] = field(default_factory=dict)  # attention tokens, by sequence
     profile: str | None = None  # the hash of the profile whose detectors ran
 
@@ -41,7 +41,7 @@ class Update:
     """Each of the three updates says all that a restarted policy actor needs to begin a report."""
 
     subject: Subject
-    policy: Policy  # the one that was in force when the sequence began
+    policy: Policy  # the policy that was in force when the sequence began
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Verdict:
 
     status: Status
     action: Action
-    windows: int = 0  # how many windows it rests on
+    windows: int = 0  # how many of the sequence's windows have been judged
     cleared: float = 0  # how many tokens of the output may be released
     report: bytes | None = None  # as JSON, in answer to an `Ended` that wants it
     reason: Reason | None = None  # why the sequence is unchecked, if it is

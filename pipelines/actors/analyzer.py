@@ -18,9 +18,9 @@ from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import Layout
 from pipelines.messages import AnalysisRequest, AnalysisResult
 
-GPU_STATE_SHARE = 0.62  # of an analyzer's part of a GPU; the rest is its context and scratch
-CPU_STATE_SHARE = 1 / 8  # of the machine's memory
-STUCK_SECONDS = 120  # in one snapshot
+GPU_STATE_SHARE = 0.62  # of an analyzer's GPU memory, for histories; the rest is CUDA's and scratch
+CPU_STATE_SHARE = 1 / 8  # of the machine's memory, for histories, when there is no GPU
+STUCK_SECONDS = 120  # an analyzer that spends longer on one snapshot fails its health check
 SPAN_BATCH = 128  # encoding the usual 512 would hold a snapshot's findings back for up to 60 ms
 
 
@@ -37,7 +37,7 @@ class Analyzer:
         if gpu_share:
             memory = min(gpu_share, 1) * torch.cuda.get_device_properties(0).total_memory
             device, default = torch.device("cuda"), memory * GPU_STATE_SHARE
-            torch.ones(1, device=device)  # takes its context's memory before vLLM looks
+            torch.ones(1, device=device)  # makes the CUDA context before vLLM measures free memory
         else:
             device, default = torch.device("cpu"), psutil.virtual_memory().total * CPU_STATE_SHARE
         self.analysis = Analysis(rank, method, device, max_bytes or int(default), profile)
@@ -53,9 +53,9 @@ class Analyzer:
         self.stall_guard = asyncio.create_task(die_if_stalled())
 
     async def ping(self, live: list[str], layout: str | None = None) -> str | None:
-        """Returns its name, once it is ready for rows of that layout.
+        """Returns this analyzer's id, or None while it still compiles the kernels for `layout`.
 
-        `live` are the sequences that a replica has with any analyzer.
+        `live` are the calling replica's running sequences, on any analyzer; their leases renew.
         """
         self.leases.renew(live)
         await self.check_health()
@@ -63,6 +63,7 @@ class Analyzer:
         return None if warm_up and not warm_up.done() else self.id
 
     async def prepare(self, layout: str) -> None:
+        """Wait until the kernels for rows of this layout, given as JSON, are compiled."""
         if warm_up := self._warm_up(layout):
             await asyncio.shield(asyncio.wrap_future(warm_up))
 

@@ -9,23 +9,23 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 
 def handle_of(deployment: str) -> Any:
-    """For another deployment of this actor's application, which may not have started yet."""
+    """A handle of another deployment in this actor's application. It need not have started yet."""
     application = serve.get_replica_context().app_name
     return serve.get_deployment_handle(deployment, application, _check_exists=False)
 
 
 def for_large_messages(handle: Any) -> Any:
-    """Over gRPC, which Serve's fast path selects, a message could not exceed 4 MiB."""
+    """Makes the handle use Ray's object store. Serve's fast path uses gRPC, limited to 4 MiB."""
     return handle.options(_by_reference=True)
 
 
 def allow_blocking_calls(handle: Any) -> None:
-    """For a process with no event loop of its own, on which Serve's fast path would route."""
+    """Gives the handle's router a loop of its own. Serve's fast path expects the caller's."""
     handle._init(_run_router_in_separate_loop=True)
 
 
 async def answer_of(call: Awaitable[Any]) -> Any:
-    """Serve reports a call that Ray has cancelled as if the caller's own task were cancelled."""
+    """A call that Ray cancels raises ConnectionError. Serve would seem to cancel the caller."""
     try:
         return await call
     except asyncio.CancelledError:
@@ -36,7 +36,7 @@ async def answer_of(call: Awaitable[Any]) -> Any:
 
 
 async def ask_all(handle: Any, seconds: float, method: str, *args: Any) -> tuple[list[Any], int]:
-    """The answers that came in time, and how many actors are still silent. Dead ones are neither.
+    """Calls `method` on every actor. Returns the answers, and how many live actors timed out.
 
     Serve's own timeout would discard all answers for the lack of one.
     """

@@ -43,7 +43,7 @@ def serve_address() -> tuple[str, int] | None:
 
 
 def load_value(key: str) -> bytes | None:
-    """From Ray's key-value store, the only one that outlives every actor."""
+    """Reads from Ray's key-value store, which is the only store that outlives every actor."""
     return internal_kv._internal_kv_get(f"headwatch/{key}")
 
 

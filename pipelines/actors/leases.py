@@ -9,10 +9,13 @@ MISSED_RENEWALS = 5
 
 
 class Leases:
-    """Counts rounds and not seconds, so that a pause of this process expires nothing."""
+    """Calls `expire` with the sequences that no replica has renewed for MISSED_RENEWALS rounds.
+
+    It counts rounds and not seconds, so that a pause of this process expires nothing.
+    """
 
     def __init__(self, expire: Callable[[set[str]], object]) -> None:
-        self.expire = expire  # is given sequences that have ended in good order, too
+        self.expire = expire  # it also gets the sequences that have ended normally
         self.rounds: deque[set[str]] = deque(set() for _ in range(MISSED_RENEWALS))
         self.task: asyncio.Task | None = None
 

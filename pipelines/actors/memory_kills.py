@@ -1,6 +1,6 @@
 """Says which actors Ray has killed for lack of memory. Serve replaces them and names no cause.
 
-Only Ray's table of workers has them all. Its public view needs the dashboard, which may be off.
+Only the GCS's table of workers lists every kill. Its public API needs the dashboard, often off.
 """
 
 import re
@@ -19,13 +19,13 @@ from ray.core.generated.gcs_service_pb2_grpc import WorkerInfoGcsServiceStub
 from pipelines.actors.cluster import authorization, control_store_channel, store_value
 from pipelines.log import logger
 
-LOOK_SECONDS = 3
-RECENT_SECONDS = 600  # a killed watcher's successor is up by then; a cluster may know older kills
+POLL_SECONDS = 3
+RECENT_SECONDS = 600  # time to replace a watcher that was killed itself; older kills are not logged
 USAGE = re.compile(r"\(IP: (\S+), .*? was (\S+) used / (\S+) limit")
 
 
 def watch_memory_kills() -> Callable[[], None]:
-    """Returns a function that ends the watch, after a last look. Several may watch one Ray."""
+    """Polls in a thread. Returns a function that polls once more and ends it."""
     done = threading.Event()
 
     def watch() -> None:
@@ -34,31 +34,31 @@ def watch_memory_kills() -> Callable[[], None]:
         with control_store_channel() as channel:
             last = False
             while not last:
-                last = done.wait(LOOK_SECONDS)
-                with suppress(grpc.RpcError):  # the loss of Ray itself is told elsewhere
-                    _look(WorkerInfoGcsServiceStub(channel))
+                last = done.wait(POLL_SECONDS)
+                with suppress(grpc.RpcError):  # the loss of Ray itself is logged elsewhere
+                    _log_new_kills(WorkerInfoGcsServiceStub(channel))
 
     def end() -> None:
         done.set()
-        thread.join(LOOK_SECONDS)
+        thread.join(POLL_SECONDS)
 
     (thread := threading.Thread(target=watch, name="memory-kills", daemon=True)).start()
     return end
 
 
-def _look(table: Any) -> None:
+def _log_new_kills(table: Any) -> None:
     token = [*authorization().items()]
-    reply = table.GetAllWorkerInfo(GetAllWorkerInfoRequest(), timeout=LOOK_SECONDS, metadata=token)
+    reply = table.GetAllWorkerInfo(GetAllWorkerInfoRequest(), timeout=POLL_SECONDS, metadata=token)
     for worker in reply.worker_table_data:
         recent = worker.end_time_ms / 1000 > time.time() - RECENT_SECONDS
         if worker.exit_type == NODE_OUT_OF_MEMORY and recent and (line := _describe(worker)):
             key = f"killed/{worker.worker_address.worker_id.hex()}"
-            if store_value(key, "logged", overwrite=False):  # so only one watcher logs it
+            if store_value(key, "logged", overwrite=False):  # of several watchers, one logs it
                 logger.error(line)
 
 
 def _describe(worker: Any) -> str | None:
-    """None for another program's worker. The detail lists all that were killed together."""
+    """The log line, or None if the worker is not Serve's. `exit_detail` may list several kills."""
     task = re.search(rf"task name=([^,]*), .*?pid={worker.pid},", worker.exit_detail)
     if task and not task[1].startswith("SERVE_"):
         return None

@@ -24,8 +24,8 @@ from pipelines.bearer import bearer_token, is_among
 from pipelines.log import logger
 
 TIMEOUT_SECONDS = 3
-BIND_SECONDS = 30  # Serve starts a successor while the policy actor that it stops has the port
-SUMMED = {"headwatch_live_sequences"}  # over replicas, so that each is one series
+BIND_SECONDS = 30  # to wait for the port, which a policy actor that is being replaced still holds
+SUMMED = {"headwatch_live_sequences"}  # added up over replicas, and not labelled by replica
 
 prometheus_client.disable_created_metrics()
 
@@ -42,18 +42,19 @@ def collect(**labels: str) -> list[Metric]:
 class Endpoint(NamedTuple):
     host: str
     port: int
-    tokens: tuple[SecretStr, ...] | None = None  # that open the scores; None if they are open
+    tokens: tuple[SecretStr, ...] | None = None  # a scrape of scores needs one; None: no check
 
 
 def serve_metrics(endpoint: Endpoint, deployments: tuple[str, ...], scores: Container[str]) -> None:
-    """`scores` names the metrics that a scrape without a token does not get. It may grow."""
-    everything = _Everything(deployments)
+    """`scores` names the metrics that need a token. The caller may add to it later."""
+    handles = [handle_of(name) for name in deployments]
+    loop = asyncio.get_running_loop()
 
     def app(environ: dict[str, Any], respond: Any) -> Any:
         token = bearer_token(environ.get("HTTP_AUTHORIZATION", ""))
         allowed = endpoint.tokens is None or is_among(token, endpoint.tokens)
         registry = CollectorRegistry()
-        registry.register(_Without(everything, () if allowed else scores))
+        registry.register(_Scrape(handles, loop, hidden=() if allowed else scores))
         return prometheus_client.make_wsgi_app(registry)(environ, respond)
 
     deadline, empty = time.monotonic() + BIND_SECONDS, CollectorRegistry()
@@ -68,21 +69,15 @@ def serve_metrics(endpoint: Endpoint, deployments: tuple[str, ...], scores: Cont
 
 
 @dataclass(eq=False)
-class _Without(Collector):
-    source: Collector
-    names: Container[str]
+class _Scrape(Collector):
+    """Gathers the metrics of this process, of the other actors, and of Serve on each node."""
+
+    handles: list[Any]
+    loop: asyncio.AbstractEventLoop  # the actor's, since Serve's handles work on no other
+    hidden: Container[str]  # the names of the metrics to leave out
 
     def collect(self) -> Iterator[Metric]:
-        return (family for family in self.source.collect() if family.name not in self.names)
-
-
-class _Everything(Collector):
-    def __init__(self, deployments: tuple[str, ...]) -> None:
-        self.handles = {name: handle_of(name) for name in deployments}
-        self.loop = asyncio.get_running_loop()  # Serve's handles work on the actor's loop
-
-    def collect(self) -> Iterator[Metric]:
-        calls = [self._of_deployment(name) for name in self.handles]
+        calls = [_of_deployment(handle) for handle in self.handles]
         calls += [asyncio.to_thread(_of_serve, node) for node in ray.nodes() if node["Alive"]]
         parts = [asyncio.run_coroutine_threadsafe(call, self.loop) for call in calls]
         families = {family.name: family for family in collect()}
@@ -97,11 +92,13 @@ class _Everything(Collector):
             if family.name in SUMMED:
                 total = sum(sample.value for sample in family.samples)
                 family.samples = [family.samples[0]._replace(value=total)]
-            yield family
+            if family.name not in self.hidden:
+                yield family
 
-    async def _of_deployment(self, name: str) -> list[Metric]:
-        answers, _ = await ask_all(self.handles[name], TIMEOUT_SECONDS, "metrics")
-        return [family for answer in answers for family in answer]
+
+async def _of_deployment(handle: Any) -> list[Metric]:
+    answers, _ = await ask_all(handle, TIMEOUT_SECONDS, "metrics")
+    return [family for answer in answers for family in answer]
 
 
 def _of_serve(node: dict) -> list[Metric]:

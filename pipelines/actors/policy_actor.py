@@ -33,7 +33,7 @@ class PolicyActor:
         peers: tuple[str, ...] = ("Replica", "Analyzer"),
     ) -> None:
         """`peers` are the deployments whose metrics it serves with its own."""
-        # One copy of each, however many reports refer to it.
+        # Each update brings a copy of its policy. Reports share one copy of each, from here.
         self.policies: WeakValueDictionary[tuple, Policy] = WeakValueDictionary()
         self.store = ReportStore(max_bytes)
         self.leases = Leases(self._abandon)
@@ -45,8 +45,8 @@ class PolicyActor:
             name: Histogram(_histogram(name), f"{name} by window", buckets=signal.buckets)
             for name, signal in SIGNALS.items()
         }
-        # On a quiet server a histogram gives away each request's value. A signal that a rule reads
-        # is a detector too, and joins these.
+        # These need a token to be scraped, since on a quiet server a histogram gives away each
+        # request's value. Any signal that a rule reads is added to them.
         self.scores = {_histogram(name) for name in SIGNALS if name.endswith(".score")}
         stored = Gauge("headwatch_report_store_bytes", "Memory that the kept reports take")
         stored.set_function(lambda: self.store.nbytes)
@@ -56,35 +56,36 @@ class PolicyActor:
             self.sequences.labels("unchecked", action)
         for reason in get_args(Reason):
             self.unchecked.labels(reason)
-        self._count_rules(policy)  # and no more: only a replica's copy has the profile's thresholds
+        self._add_rule_metrics(policy)  # not interned: only a replica's copy has the thresholds
         metrics.serve_metrics(endpoint, peers, self.scores)
-        watch_memory_kills()  # on a cluster there may be no command to do it
+        watch_memory_kills()  # on a cluster, no `headwatch` command may be running to do it
         self.stall_guard = asyncio.create_task(die_if_stalled())
 
-    def _count_rules(self, policy: Policy) -> None:
+    def _add_rule_metrics(self, policy: Policy) -> None:
         for rule in policy.rules:
             self.fired.labels(rule.name)
             self.scores.add(_histogram(rule.signal))
 
-    def _adopt(self, policy: Policy) -> Policy:
-        """The hash is of the file alone, and another profile gives a rate another threshold."""
+    def _intern(self, policy: Policy) -> Policy:
+        """The key has the thresholds too, since they depend on the profile and the hash doesn't."""
         key = policy.hash, *(rule.threshold for rule in policy.rules)
         if key not in self.policies:
-            self._count_rules(policy)
+            self._add_rule_metrics(policy)
         return self.policies.setdefault(key, policy)
 
     async def judge(self, updates: list[Update], live: Iterable[str] = ()) -> list[Verdict]:
         self.leases.renew([*live, *(update.subject.sequence for update in updates)])
-        return [self._judge_alone(update) for update in updates]
+        return [self._judge_isolated(update) for update in updates]
 
     def _abandon(self, sequences: set[str]) -> None:
-        """No ending will come for these: their replica is gone."""
+        """End the reports of sequences whose lease has expired, since their replica is gone."""
         for sequence in sequences:
             if report := self.store.by_sequence.get(sequence):
-                self._judge_alone(Ended(report.subject, report.policy, "cancelled", report.windows))
+                ending = Ended(report.subject, report.policy, "cancelled", report.windows)
+                self._judge_isolated(ending)
 
-    def _judge_alone(self, update: Update) -> Verdict:
-        """An error costs no other sequence its verdict, and leaves no report that lists fail on."""
+    def _judge_isolated(self, update: Update) -> Verdict:
+        """An error fails this update alone. Its report is removed, as it might break `recent`."""
         try:
             return self._judge(update)
         except Exception:
@@ -95,8 +96,8 @@ class PolicyActor:
     def _judge(self, update: Update) -> Verdict:
         subject = update.subject
         report = self.store.by_sequence.get(subject.sequence)
-        report = report or Report(subject, self._adopt(update.policy))
-        if report.status == "running":  # an ending is sent again if its answer was lost
+        report = report or Report(subject, self._intern(update.policy))
+        if report.status == "running":  # a replica repeats `Ended` if the answer was lost
             if isinstance(update, Measured) and not report.stopped:
                 self._judge_window(report, update.finding)
             elif isinstance(update, Ended):
@@ -144,7 +145,7 @@ class PolicyActor:
             for report in self.store.newest_first()
             if action in (None, report.action)
             and status in (None, report.status)
-            and (rule is None or report.has_fired(rule))
+            and (rule is None or rule in report.fired_rules)
         )
         return orjson.dumps({"reports": list(islice(matching, limit))})
 

@@ -6,7 +6,7 @@ from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
 
 class NamedAnalyzerRouter(ConsistentHashRouter):
-    """Takes the session id for an analyzer's name.
+    """Reads Serve's session id as the id of the analyzer that must get the call.
 
     A hash ring would move running sequences whenever the pool changes. The base class is here
     for its routing loop, which never hands one call the replica that was chosen for another.

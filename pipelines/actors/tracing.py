@@ -23,11 +23,11 @@ class Tracing:
 
     def __init__(self, batch: int | None = None) -> None:
         """`batch` is how many spans are exported at once, unless the environment says that."""
-        named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in _get("RESOURCE_ATTRIBUTES")
+        named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in _otel("RESOURCE_ATTRIBUTES")
         resource = Resource.create({} if named else {"service.name": "headwatch"})
         self.provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         if protocol := export_protocol():
-            batch = None if _get("BSP_MAX_EXPORT_BATCH_SIZE") else batch
+            batch = None if _otel("BSP_MAX_EXPORT_BATCH_SIZE") else batch
             processor = BatchSpanProcessor(_exporter(protocol), max_export_batch_size=batch)
             self.provider.add_span_processor(processor)
         self.tracer = self.provider.get_tracer("headwatch")
@@ -37,9 +37,7 @@ class Tracing:
     ) -> None:
         """A span that ends now. Its attributes get the prefix `headwatch.`; None is left out."""
         if parent:
-            known = {
-                f"headwatch.{k}": value for k, value in attributes.items() if value is not None
-            }
+            known = {f"headwatch.{k}": v for k, v in attributes.items() if v is not None}
             context = extract({"traceparent": parent})
             self.tracer.start_span(name, context, attributes=known, start_time=started).end()
 
@@ -59,17 +57,17 @@ def traceparent(span: Span) -> str | None:
 
 def export_protocol() -> str | None:
     """How the environment asks for spans to be sent, or None if it does not."""
-    endpoint = _get("EXPORTER_OTLP_TRACES_ENDPOINT") or _get("EXPORTER_OTLP_ENDPOINT")
-    if not endpoint or _get("TRACES_EXPORTER").lower() == "none":
+    endpoint = _otel("EXPORTER_OTLP_TRACES_ENDPOINT") or _otel("EXPORTER_OTLP_ENDPOINT")
+    if not endpoint or _otel("TRACES_EXPORTER").lower() == "none":
         return None
     default = "grpc" if endpoint.rstrip("/").endswith(":4317") else "http/protobuf"
-    protocol = _get("EXPORTER_OTLP_TRACES_PROTOCOL") or _get("EXPORTER_OTLP_PROTOCOL") or default
+    protocol = _otel("EXPORTER_OTLP_TRACES_PROTOCOL") or _otel("EXPORTER_OTLP_PROTOCOL") or default
     if protocol not in ("grpc", "http/protobuf"):
         raise UserError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; use grpc or http/protobuf")
     return protocol
 
 
-def _get(name: str) -> str:
+def _otel(name: str) -> str:
     return os.environ.get(f"OTEL_{name}", "").strip()
 
 

@@ -15,7 +15,7 @@ SIGEV_SIGNAL, SIGEVENT_BYTES = 0, 64
 
 
 async def die_if_stalled(seconds: int = STALL_SECONDS) -> None:
-    """A timer that sends SIGKILL, which even a stopped process heeds, is put off each second."""
+    """Each second, restarts a kernel timer that sends SIGKILL. That ends even a stopped process."""
     library, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
     event = struct.pack("Pii", 0, signal.SIGKILL, SIGEV_SIGNAL).ljust(SIGEVENT_BYTES, b"\0")
     if library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)):

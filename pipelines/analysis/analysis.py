@@ -1,8 +1,8 @@
-"""Turns snapshots into findings, keeping each running sequence's history. Knows nothing of Ray."""
+"""Appends a snapshot's rows to their histories, and measures the windows that they complete."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from math import prod
 
@@ -24,35 +24,28 @@ from pipelines.log import logger
 from pipelines.messages import AnalysisResult
 from pipelines.policy.report import Reason
 
-BATCH_SHARE = 0.1  # of the memory for histories, analyzed at once; scratch is three times that
-BATCH_BYTES = 2**30  # and at most this
-ROWS_A_WINDOW = 32  # about what a window widens to float32 at any length
-SHARED_SHARE = 0.1  # beside that memory, for the rows of prefixes that prompts share
+BATCH_SHARE = 0.1  # one batch of windows may take this share of `max_bytes`, and 3× that as scratch
+BATCH_BYTES = 2**30  # the most that one batch may take, however large `max_bytes` is
+WIDENED_ROWS = 32  # about how many rows are converted to float32 to measure a window of any length
+PIECE_SHARE = 0.1  # the cache of shared pieces takes this share of `max_bytes`, on top of it
 WARM_UP = "warm-up"
 
 
+@dataclass(eq=False)
 class Analysis:
-    def __init__(
-        self,
-        rank: int,
-        method: str,
-        device: torch.device,
-        max_bytes: int,
-        profile: Profile | None = None,
-    ) -> None:
-        self.rank = rank
-        self.method = method
-        self.device = device
-        self.max_bytes = max_bytes
-        self.profile = profile
-        self.fitted = (
-            [(DETECTORS[signal], profile.weights(signal, device)) for signal in profile.signals]
-            if profile
-            else []
-        )
-        self.loader = Loader(device, int(max_bytes * SHARED_SHARE))
+    rank: int  # how many singular values a finding has for each head
+    method: str  # of the SVD: one of `decompose.METHODS`
+    device: torch.device
+    max_bytes: int  # for all histories together; a sequence that would exceed it is shed
+    profile: Profile | None = None
+
+    def __post_init__(self) -> None:
+        self.fitted: list[tuple[Detector, Weights]] = []
+        if profile := self.profile:
+            self.fitted = [(DETECTORS[s], profile.weights(s, self.device)) for s in profile.signals]
+        self.loader = Loader(self.device, int(self.max_bytes * PIECE_SHARE))
         self.histories: dict[str, History] = {}
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}  # each history's bytes, as of the end of its current window
         self.nbytes = 0
 
     def release(self, sequences: Iterable[str]) -> None:
@@ -66,7 +59,7 @@ class Analysis:
     ) -> AnalysisResult:
         """A finding for each window that the snapshot completes, in order within a sequence.
 
-        `shared` has the rows of the segments that only name theirs.
+        `shared` has the rows of each piece, by the key that a segment gives in place of its rows.
         """
         layout, result = Layout.from_schema(snapshot.schema), AnalysisResult()
         segments = decode(snapshot)
@@ -76,37 +69,39 @@ class Analysis:
         if not segments:
             return result
         result.profile = self.profile.hash if self.profile and self._detectors(layout) else None
-        ended: list[str] = []
+        ended: list[str] = []  # sequences with a complete window, to be measured together
         searches: list[tuple[str, EntryRequest, TopKeys]] = []
         for segment, rows in zip(segments, self.loader.load(layout, segments), strict=True):
             sequence = segment.sequence
-            if sequence in ended:  # its next window has begun
+            if sequence in ended:  # measure its window before rows of the next one are appended
                 self._end_windows(layout, ended, result)
                 ended = []
             if sequence in result.failures:
                 continue
-            with self._alone(sequence, result):
-                if reason := rows if isinstance(rows, str) else self._append(layout, segment, rows):
+            if isinstance(rows, str):  # the reason why they could not be loaded
+                self._fail(sequence, rows, result)
+                continue
+            with self._isolated(sequence, result):
+                if reason := self._append(layout, segment, rows):
                     self._fail(sequence, reason, result)
                     continue
-                if segment.ask and not isinstance(rows, str):
+                if segment.ask:
                     request = EntryRequest.model_validate_json(segment.ask)
-                    searches.append(
-                        (sequence, request, search(request, self.histories[sequence], rows))
-                    )
+                    top = search(request, self.histories[sequence], rows)
+                    searches.append((sequence, request, top))
                 if self.histories[sequence].length == segment.length:
                     ended.append(sequence)
         self._end_windows(layout, ended, result)
-        fetched = iter(self._fetch([tensor for *_, top in searches for tensor in top]))
+        fetched = iter(self._to_host([tensor for *_, top in searches for tensor in top]))
         for sequence, request, top in searches:
             top = TopKeys(*islice(fetched, len(top)))
-            with self._alone(sequence, result):
+            with self._isolated(sequence, result):
                 entries = write_entries(request, layout.heads.layers, top)
                 result.entries.setdefault(sequence, []).extend(entries)
         return result
 
     @contextmanager
-    def _alone(self, sequence: str, result: AnalysisResult) -> Iterator[None]:
+    def _isolated(self, sequence: str, result: AnalysisResult) -> Iterator[None]:
         """An error in the block fails this sequence, and no other of the snapshot."""
         try:
             yield
@@ -130,8 +125,8 @@ class Analysis:
             raise RuntimeError("the analyzers cannot run on this device; the log has the cause")
         self.release([WARM_UP])
 
-    def _fetch(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """Copy them to the host. A kernel between two copies would cost a shared GPU a turn."""
+    def _to_host(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """All copies run back to back: a kernel between two would wait for the model's GPU time."""
         dense = [tensor.contiguous() for tensor in tensors]
         copies = [tensor.to("cpu", non_blocking=True) for tensor in dense]
         if copies and self.device.type == "cuda":
@@ -163,7 +158,7 @@ class Analysis:
         return self.fitted if self.profile and self.profile.fits(layout) else []
 
     def _end_windows(self, layout: Layout, sequences: list[str], result: AnalysisResult) -> None:
-        """A batch that fails is measured again one by one, from what its histories held before."""
+        """Measure in batches. If one fails, restore its histories and measure each on its own."""
         for batch in self._batches(layout.heads, sequences):
             before = {sequence: dict(self.histories[sequence].tensors) for sequence in batch}
             try:
@@ -173,7 +168,7 @@ class Analysis:
                 logger.warning("A batch of %d windows has failed: %r", len(batch), error)
             for sequence, tensors in before.items():
                 self.histories[sequence].tensors = tensors
-                with self._alone(sequence, result):
+                with self._isolated(sequence, result):
                     result.findings += self._measure(layout, [sequence])
 
     def _measure(self, layout: Layout, batch: list[str]) -> list[Finding]:
@@ -182,7 +177,7 @@ class Analysis:
         results = {k: v for analyzer in ANALYZERS for k, v in analyzer.measure(windows).items()}
         for detector, weights in self._detectors(layout):
             results |= detector.measure(weights, windows)
-        copies = zip(results, self._fetch(results.values()), strict=True)
+        copies = zip(results, self._to_host(results.values()), strict=True)
         arrays = {name: copy.numpy() for name, copy in copies}
         for i, (sequence, history) in enumerate(zip(batch, windows.histories, strict=True)):
             values = {name: array[i, ...].copy() for name, array in arrays.items()}
@@ -191,14 +186,14 @@ class Analysis:
         return findings
 
     def _batches(self, heads: Heads, sequences: list[str]) -> Iterator[list[str]]:
-        """Sequences of like length, as many as fit when padded to the longest."""
+        """Batches of similar length, each as large as fits in memory when padded to its longest."""
         waiting = sorted(sequences, key=lambda sequence: -self.histories[sequence].length)
         while waiting:
-            # A key is compared with several queries a head, whose logits outweigh small keys.
+            # The bytes of the sampled queries' logits, which can exceed those of the history.
             logits = self.histories[waiting[0]].length * prod(heads.row_shape[:2]) * 32
             size = self.sizes[waiting[0]] + logits
-            if self.device.type == "cuda":  # whose kernels copy no history, and store few logits
-                size = logits // 4 + ROWS_A_WINDOW * prod(heads.row_shape) * 4
+            if self.device.type == "cuda":  # the GPU kernels copy no history, and store few logits
+                size = logits // 4 + WIDENED_ROWS * prod(heads.row_shape) * 4
             count = max(1, min(BATCH_BYTES, int(self.max_bytes * BATCH_SHARE)) // size)
             yield waiting[:count]
             waiting = waiting[count:]

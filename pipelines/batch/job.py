@@ -14,9 +14,9 @@ from pipelines.batch.rerun import Rerun
 from pipelines.errors import UserError
 from pipelines.recording.file import read_sequence
 
-FILES_A_TASK, MAX_TASKS = 8, 10_000
+FILES_PER_TASK, MAX_TASKS = 8, 10_000
 BLOCK_BYTES = 4 * 2**20
-WAITING_BYTES_AN_ANALYZER = 16 * BLOCK_BYTES  # of results that are not yet written
+WAITING_BYTES_PER_ANALYZER = 16 * BLOCK_BYTES  # of results that are not yet written
 
 
 class FileAnalyzer:
@@ -54,10 +54,10 @@ def rerun_files(
     context.target_max_block_size = BLOCK_BYTES
     context.execution_options.preserve_order = True
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
-        object_store_memory=analyzers * WAITING_BYTES_AN_ANALYZER
+        object_store_memory=analyzers * WAITING_BYTES_PER_ANALYZER
     )
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # and has no successor yet
-    tasks = min(-(-len(paths) // FILES_A_TASK), MAX_TASKS)
+    tasks = min(-(-len(paths) // FILES_PER_TASK), MAX_TASKS)
     results = ray.data.from_items(paths, override_num_blocks=tasks).map_batches(
         FileAnalyzer,
         fn_constructor_args=(filesystem, rerun),

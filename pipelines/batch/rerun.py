@@ -17,7 +17,7 @@ from pipelines.recording.file import RecordedSequence
 
 @dataclass
 class Rerun:
-    """What is not given is as it was when the sequence ran, but the profile is the shipped one."""
+    """A setting left at None is the recorded one, except that `profile` is then the shipped one."""
 
     policy: Policy | None = None
     profile: Profile | None = None
@@ -29,7 +29,7 @@ class Rerun:
         self.profiles = [self.profile] if self.profile else shipped_profiles()
 
     def prepare(self, sequence: RecordedSequence) -> tuple[Policy, Profile | None]:
-        """Refuse a policy or a profile that cannot judge this sequence."""
+        """The policy and the profile for this sequence. Raises if either cannot be used on it."""
         layout, ran_under = sequence.layout, sequence.header.policy
         profile = next((each for each in self.profiles if each.fits(layout)), None)
         if self.profile and not profile:
@@ -44,14 +44,14 @@ class Rerun:
         return policy, profile
 
     def judge(self, sequence: RecordedSequence) -> tuple[Report, list[Finding]]:
-        """The findings are of all judged windows, of which a long report keeps only some."""
+        """Also returns every judged window's finding, since a long report keeps only some."""
         header, schema = sequence.header, sequence.layout.to_schema()
         policy, profile = self.prepare(sequence)
         spectra = self.rank or header.rank, self.svd_method or header.svd_method
         analysis = Analysis(*spectra, torch.device(self.device), sys.maxsize, profile)
         profile = None if header.subject.unread else profile
         report = Report(replace(header.subject, profile=profile.hash if profile else None), policy)
-        # What went unchecked then lacks rows now.
+        # A sequence that was unchecked when recorded lacks rows, and so keeps its reason.
         findings, reason = [], sequence.report.get("reason")
         for segment in sequence.segments:
             result = analysis.analyze(encode(schema, [segment]))
@@ -65,6 +65,6 @@ class Rerun:
         failed_closed = policy.blocks_unchecked and reason not in (None, "cancelled")
         report.end(reason, enforced=report.stopped or failed_closed)
         if sequence.report.get("enforced") and not (reason or report.stopped):
-            # It would have gone on. That is no fault of the analysis, for `on_unchecked` to block.
+            # It was stopped then and would go on now. `end` would let `on_unchecked` block that.
             report.status, report.reason = "unchecked", "cancelled"
         return report, findings

@@ -9,7 +9,7 @@ from pipelines.policy.report import ACTIONS
 
 class Summary:
     def __init__(self) -> None:
-        self.actions: Counter[tuple[str, str]] = Counter()  # as recorded, and now
+        self.actions: Counter[tuple[str, str]] = Counter()  # by (recorded action, new action)
         self.rules: Counter[str] = Counter()
         self.recorded_rules: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()

@@ -15,12 +15,12 @@ from pipelines.recording.folder import Folder
 
 REPORTS = "reports.jsonl"
 GROUP_BYTES = 16 * 2**20  # Parquet keeps a footer in memory for each row group, so few are made
-PIECE_BYTES = 4096  # what Arrow needs around a table's buffers
+TABLE_OVERHEAD_BYTES = 4096  # what Arrow needs around a table's buffers
 RECORDED = ("policy", "profile", "status", "reason", "action", "enforced")  # of the live report
-TEXT, WHOLE, NUMBER, NUMBERS = pa.string(), pa.int64(), pa.float64(), pa.list_(pa.float64())
-KEY = {"request": TEXT, "choice": WHOLE}
-WINDOW = KEY | {"step": WHOLE, "length": WHOLE}
-HEAD = {"layer": WHOLE, "head": WHOLE}
+TEXT, INTEGER, NUMBER, NUMBERS = pa.string(), pa.int64(), pa.float64(), pa.list_(pa.float64())
+KEY = {"request": TEXT, "choice": INTEGER}
+WINDOW = KEY | {"step": INTEGER, "length": INTEGER}
+HEAD = {"layer": INTEGER, "head": INTEGER}
 VERDICT = dict.fromkeys(RECORDED, TEXT) | {"enforced": pa.bool_(), "rules": pa.list_(TEXT)}
 TABLES = {
     "sequences": KEY
@@ -33,12 +33,12 @@ TABLES = {
     | {"singular_values": NUMBERS, "ratio": NUMBER, "slope": NUMBER, "trend": TEXT}
     | {"lsh_fraction": NUMBER, "lsh_mass": NUMBER},
     "fired": KEY
-    | {"rule": TEXT, "signal": TEXT, "step": WHOLE, "value": NUMBER, "threshold": NUMBER}
+    | {"rule": TEXT, "signal": TEXT, "step": INTEGER, "value": NUMBER, "threshold": NUMBER}
     | HEAD
-    | {"evidence": pa.struct({"start": WHOLE, "end": WHOLE})},
+    | {"evidence": pa.struct({"start": INTEGER, "end": INTEGER})},
 }
 FILES = {REPORTS: REPORTS} | {name: f"{name}.parquet" for name in TABLES}
-# One row a file of the recording: why it was skipped, or its report and its rows of each table.
+# A row for each recorded file: why it was skipped, or else its report and its rows of each table.
 RESULTS = pa.schema(
     {"path": TEXT, "skipped": TEXT, REPORTS: pa.large_binary()}
     | {name: pa.list_(pa.struct(columns)) for name, columns in TABLES.items()}
@@ -50,7 +50,7 @@ def result(report: Report, findings: list[Finding], live: dict[str, Any]) -> dic
     recorded = {name: live[name] for name in RECORDED} | {"rules": _rules(live)}
     text = {name: live[name] for name in ("prompt_length", "tokens") if name in live}
     line = report.to_json() | text | {"recorded": recorded}
-    # By way of JSON, in which an undefined number is null.
+    # The round trip through JSON turns NaN, an undefined number, into null.
     brief, windows = orjson.loads(
         orjson.dumps([report.to_json(windows=False), [finding.to_json() for finding in findings]])
     )
@@ -74,6 +74,8 @@ def rows(results: pa.Table, table: str) -> pa.Table:
 
 
 class Writer:
+    """Gathers each table's rows until they are enough for a Parquet row group."""
+
     def __init__(self, files: dict[str, Any]) -> None:
         self.files = files
         self.waiting: dict[str, list[pa.Table]] = {name: [] for name in TABLES}
@@ -83,15 +85,15 @@ class Writer:
         self.files[REPORTS].writelines(results[REPORTS].drop_null().to_pylist())
         for name in TABLES:
             self.waiting[name].append(table := rows(results, name))
-            self.nbytes += table.get_total_buffer_size() + PIECE_BYTES
+            self.nbytes += table.get_total_buffer_size() + TABLE_OVERHEAD_BYTES
         if self.nbytes > GROUP_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        for name, pieces in self.waiting.items():
-            if any(map(len, pieces)):
-                self.files[name].write_table(pa.concat_tables(pieces))
-            pieces.clear()
+        for name, waiting in self.waiting.items():
+            if any(map(len, waiting)):
+                self.files[name].write_table(pa.concat_tables(waiting))
+            waiting.clear()
         self.nbytes = 0
 
 
@@ -101,8 +103,7 @@ def writing(folder: Folder) -> Iterator[Writer]:
     with folder.staging() as staging, ExitStack() as stack:
         files = {REPORTS: stack.enter_context((staging / REPORTS).open("wb"))}
         for name, columns in TABLES.items():
-            files[name] = stack.enter_context(
-                pq.ParquetWriter(staging / FILES[name], pa.schema(columns))
-            )
+            parquet = pq.ParquetWriter(staging / FILES[name], pa.schema(columns))
+            files[name] = stack.enter_context(parquet)
         yield (writer := Writer(files))
         writer.flush()

@@ -37,12 +37,12 @@ class Entry(NamedTuple):
 
 
 def search(request: EntryRequest, history: History, rows: torch.Tensor) -> TopKeys:
-    """`rows` are the last that `history` has taken."""
-    at = [request.prompt_length + step - 1 for step in request.phases]
-    places = to_device(at, rows.device) - (history.length - len(rows))
+    """The top keys of each requested step's query. `rows` were just appended to `history`."""
+    positions = [request.prompt_length + step - 1 for step in request.phases]
+    places = to_device(positions, rows.device) - (history.length - len(rows))
     queries, keys = history.heads.split(rows)[0][places], history.tensors["keys"]
     options = request.top_k, request.heads, request.window, request.biases
-    return top_tokens(history.heads, queries, at, keys, *options)
+    return top_tokens(history.heads, queries, positions, keys, *options)
 
 
 def write_entries(request: EntryRequest, watched: tuple[int, ...], top: TopKeys) -> Iterator[Entry]:
@@ -81,11 +81,11 @@ def write_entries(request: EntryRequest, watched: tuple[int, ...], top: TopKeys)
 def _summary(layers: list[dict[str, Any]], length: int, histogram: np.ndarray) -> dict[str, Any]:
     """What a raw entry calls its fingerprint. It describes the deepest layer, which is last."""
     scores = layers[-1]["attention_scores"].astype(float)
-    reach = np.searchsorted([16, 256], length - layers[-1]["token_positions"])
+    zones = np.searchsorted([16, 256], length - layers[-1]["token_positions"])
     tops = [set(layer["token_positions"][:5].tolist()) for layer in layers]
     shared = [len(one & other) / 5 for one, other in combinations(tops, 2)]
     numbers = {
-        **dict(zip(ZONES, np.bincount(reach, scores, 3), strict=True)),
+        **dict(zip(ZONES, np.bincount(zones, scores, 3), strict=True)),
         "entropy": abs(scores @ np.log2(scores, where=scores > 0, out=np.zeros_like(scores))),
         "hubness": scores[:3].sum(),
         "consensus": sum(shared) / max(1, len(shared)),

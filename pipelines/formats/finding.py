@@ -28,12 +28,12 @@ class Finding:
     length: int
     layers: tuple[int, ...]
     heads: tuple[int, ...]
-    # By name: each signal as a scalar or [layers, heads], "singular_values" and "fingerprint".
-    # NaN stands for undefined, and so does a detector's absence. "<signal>.evidence" is a pair.
+    # Each signal by name, as a scalar or [layers, heads]; NaN or absent if it is undefined. Also
+    # "singular_values", "fingerprint", and "<signal>.evidence", a start and an end position.
     values: dict[str, np.ndarray]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Ray sends small arrays slowly, and as views with which one would pin a whole message."""
+        """Arrays go as bytes. Ray is slow on small ones, and its views pin the whole message."""
         values = {name: (a.shape, a.dtype.str, a.tobytes()) for name, a in self.values.items()}
         return self.__dict__ | {"values": values}
 
@@ -62,7 +62,7 @@ class Finding:
         return Reading(float(values[i, j]), self.layers[i], self.heads[j])
 
     def forget(self, names: Container[str]) -> None:
-        """These signals become undefined."""
+        """Make these signals undefined, also in the cached `signals`."""
         self.values = {name: array for name, array in self.values.items() if name not in names}
         vars(self).pop("signals", None)
 
@@ -77,11 +77,11 @@ class Finding:
 
     @property
     def nbytes(self) -> int:
-        """Its arrays, and about what Python needs around them."""
+        """The size of its arrays, with an estimate of Python's overhead for each."""
         return sum(array.nbytes + 384 for array in self.values.values())
 
     def to_json(self) -> dict[str, Any]:
-        """A report's window."""
+        """The finding as one of a report's `windows`."""
         values = {name: array.tolist() for name, array in self.values.items()}
         heads = [
             {

@@ -11,7 +11,7 @@ SAMPLES, SAMPLE_BYTES = 16, 4096
 
 
 def model_name(model: str) -> str:
-    """A folder of the hub's cache, which vLLM puts in a name's place when offline, as that name."""
+    """Offline, vLLM replaces a model's name by its folder in the hub's cache. This undoes that."""
     cached = re.search(r"models--([^/]+)/snapshots/[^/]+/?$", model)
     return cached[1].replace("--", "/") if cached else model.rstrip("/")
 

@@ -26,8 +26,9 @@ from pipelines.formats.snapshot import Layout
 VERSION = 2
 MANIFEST = "profile.json"
 HASH = "[0-9a-f]" * 12  # as a regular expression and as a glob
-HELD_OUT = "held_out"  # beside a detector's weights: its scores of harmless rows it has not seen
-ATTACKS = "attacks"  # likewise, of rows of label 1; since version 2
+TENSORS = "detectors-{}.safetensors"  # with the profile's hash
+HELD_OUT = "held_out"  # the array of a detector's scores on harmless rows that it was not fitted on
+ATTACKS = "attacks"  # the array of its scores on held-out rows with label 1; absent in version 1
 SHIPPED = Path(__file__).parents[1] / "profiles"
 CURE = "make one with `headwatch calibrate`"
 
@@ -39,7 +40,7 @@ class Origin(BaseModel, frozen=True):
     thresholds_from: dict[str, int]
     # These are not written when they are empty, which keeps the hashes of version 1.
     attacks_from: dict[str, int] = Field(default={}, exclude_if=lambda value: not value)
-    # By rate, the highest of the profiles that this one came from or replaced.
+    # For each false-positive rate, the best recall of the profiles this one came from or replaced.
     best_recall: dict[float, float] = Field(default={}, exclude_if=lambda value: not value)
 
 
@@ -78,15 +79,12 @@ class Profile:
         return ours == theirs
 
     def _weights(self, signal: str) -> dict[str, np.ndarray]:
-        named = ((*key.partition("/"), array) for key, array in self.arrays.items())
-        return {
-            name: array
-            for owner, _, name, array in named
-            if owner == signal and name not in (HELD_OUT, ATTACKS)
-        }
+        prefix = f"{signal}/"
+        own = {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
+        return {name: array for name, array in own.items() if name not in (HELD_OUT, ATTACKS)}
 
     def threshold(self, signal: str, false_positive_rate: float) -> float:
-        """A harmless sequence like the held-out ones is above this at most that often."""
+        """The score that harmless sequences like the held-out ones exceed at most at this rate."""
         if signal not in self.signals:
             raise UserError(f"the profile has no held-out scores of {signal}; use above or below")
         return threshold(self.arrays[f"{signal}/{HELD_OUT}"], false_positive_rate, signal)
@@ -101,14 +99,14 @@ class Profile:
         return self.arrays.get(f"{signal}/{ATTACKS}")
 
     def recall(self, signal: str, false_positive_rate: float) -> float | None:
-        """The share of held-out attacks above that rate's threshold, if it has both."""
+        """The share of held-out attacks above the rate's threshold; None if either is missing."""
         attacks = self.attacks(signal)
         if attacks is None or not self.offers(signal, false_positive_rate):
             return None
         return float((attacks > self.threshold(signal, false_positive_rate)).mean())
 
     def updated(self, signal: str, arrays: dict[str, np.ndarray], **origin: Any) -> "Profile":
-        """A copy in today's version, with these of a signal's arrays and fields of its `Origin`."""
+        """A copy in the current version, with these arrays and `Origin` fields of `signal` set."""
         signals = self.manifest.signals
         signals = {**signals, signal: Origin(**{**dict(signals.get(signal, {})), **origin})}
         manifest = self.manifest.model_copy(update={"version": VERSION, "signals": signals})
@@ -133,7 +131,7 @@ class Profile:
         )
 
     def _other_model(self, model: str, digest: str | None) -> str | None:
-        """Weights decide where both are known, and names otherwise."""
+        """Compares the digests of the weights if both are known, and otherwise the names."""
         ours, name = self.manifest, model_name(model)
         same_name = name.casefold() == ours.model.casefold()
         if digest == ours.weights_digest if digest and ours.weights_digest else same_name:
@@ -144,10 +142,8 @@ class Profile:
 
     def _other_heads(self, layers: Sequence[int], heads: Sequence[int]) -> str | None:
         ours = self.manifest
-        for word, fitted, watched in (
-            ("layers", ours.layers, layers),
-            ("heads", ours.heads, heads),
-        ):
+        checks = ("layers", ours.layers, layers), ("heads", ours.heads, heads)
+        for word, fitted, watched in checks:
             if fitted != tuple(watched):
                 was, now = (",".join(map(str, numbers)) for numbers in (fitted, watched))
                 return f"the profile was fitted to {word} {was}, not {now}"
@@ -156,12 +152,12 @@ class Profile:
     def save(self, folder: Path) -> None:
         """An earlier profile stays whole until the new manifest replaces its own, in one step."""
         folder.mkdir(parents=True, exist_ok=True)
-        tensors = _tensor_file(folder, self.hash)
+        tensors = folder / TENSORS.format(self.hash)
         _write(tensors, safetensors.numpy.save(self.arrays))
         manifest = {**self.manifest.model_dump(mode="json"), "hash": self.hash}
         options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
         _write(folder / MANIFEST, orjson.dumps(manifest, option=options))
-        for old in set(folder.glob(_tensor_file(folder, HASH).name)) - {tensors}:
+        for old in set(folder.glob(TENSORS.format(HASH))) - {tensors}:
             old.unlink()
 
 
@@ -189,7 +185,7 @@ def load_profile(folder: Path) -> Profile:
         manifest = Manifest.model_validate(data)
         if not re.fullmatch(HASH, str(data.get("hash"))):
             raise UserError(f"{path} is not a profile (hash: it is missing or wrong); {CURE}")
-        path = _tensor_file(folder, data["hash"])
+        path = folder / TENSORS.format(data["hash"])
         profile = Profile(manifest, safetensors.numpy.load(path.read_bytes()))
     except OSError as error:
         raise UserError(
@@ -199,7 +195,7 @@ def load_profile(folder: Path) -> Profile:
         first = error.errors()[0]
         problem = ": ".join([*map(str, first["loc"]), first["msg"]])
         raise UserError(f"{path} is not a profile ({problem}); {CURE}") from None
-    except (orjson.JSONDecodeError, SafetensorError, KeyError) as error:  # or an unknown dtype
+    except (orjson.JSONDecodeError, SafetensorError, KeyError) as error:  # KeyError: unknown dtype
         raise UserError(f"{path} is damaged ({error}); {CURE}") from None
     if profile.hash != data["hash"]:
         raise UserError(f"the profile in {folder} has changed since it was written; {CURE}")
@@ -213,10 +209,6 @@ def shipped_profiles() -> list[Profile]:
 def shipped_profile(model: str) -> Profile | None:
     digest = weights_digest(model)
     return next((each for each in shipped_profiles() if not each._other_model(model, digest)), None)
-
-
-def _tensor_file(folder: Path, profile_hash: str) -> Path:
-    return folder / f"detectors-{profile_hash}.safetensors"
 
 
 def _write(path: Path, content: bytes) -> None:

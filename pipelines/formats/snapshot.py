@@ -29,7 +29,7 @@ COLUMNS = pa.schema(
         "step": pa.int64(),
         "length": pa.int64(),
         "traceparent": pa.string(),
-        "untrusted": pa.list_(pa.uint8()),  # absent from some snapshots, as are the next
+        "untrusted": pa.list_(pa.uint8()),  # this column and those below may be absent
         "ask": pa.string(),
         "shared": pa.string(),
     }
@@ -43,8 +43,8 @@ class Layout(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     dtype: str  # the model's own; Arrow has no bfloat16, so rows travel as bytes
     heads: Heads
     rotary: dict[str, Any] | None = None  # the model's `rope_parameters`, already applied
-    rotary_measured: bool = True  # or else `heads.rotary` is unknown, and no detector can read
-    weights_digest: str | None = None  # tells models apart, whatever their names
+    rotary_measured: bool = True  # if not, `heads.rotary` is unknown and no detector can run
+    weights_digest: str | None = None  # identifies the model by its weights, whatever its name
 
     @field_validator("dtype")
     @classmethod
@@ -91,13 +91,11 @@ class Segment:
     rows: pa.Buffer | None  # None for a `shared` piece, whose rows travel beside the snapshot
     token_ids: np.ndarray | None = None
     step: int | None = None  # of the window that the rows belong to
-    length: int | None = None  # at which that window ends
+    length: int | None = None  # the sequence's length in rows when that window ends
     traceparent: str | None = None
-    untrusted: np.ndarray | None = (
-        None  # a mark of `analyzers.detectors.syntax` a row; None: all trusted
-    )
-    ask: str | None = None  # a `pipelines.formats.entries.Ask`, where attention tokens are wanted
-    shared: str | None = None  # names exactly these rows for good, so they can travel apart
+    untrusted: np.ndarray | None = None  # each row's mark (see `syntax.py`); None: all are trusted
+    ask: str | None = None  # an `EntryRequest` as JSON, if attention tokens are wanted
+    shared: str | None = None  # the key of a piece: rows of a cached prefix that sequences share
 
 
 def as_buffer(rows: torch.Tensor) -> pa.Buffer:
@@ -134,7 +132,7 @@ def _as_buffers(array: pa.Array) -> Iterator[pa.Buffer | None]:
 
 def _as_chunks(column: list[pa.Buffer | None]) -> Iterator[pa.Array]:
     for absent, run in groupby(column, lambda rows: rows is None):
-        if absent:  # as one chunk, since a stream has a message for each
+        if absent:  # one chunk for the whole run, since an Arrow stream has a message for each
             yield pa.nulls(len([*run]), pa.large_binary())
         else:
             yield from map(_as_array, run)

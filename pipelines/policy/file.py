@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from pipelines.errors import UserError
 from pipelines.policy.rules import Policy, fold
@@ -16,7 +14,7 @@ MAX_FILE_BYTES = 2**20
 
 
 def load_policy(path: Path | None) -> Policy:
-    """Without a file it has no rules. `default_policy` takes its place once a profile is chosen."""
+    """With no path, an empty policy, which `default_policy` replaces once a profile is chosen."""
     if path is None:
         return Policy()
     try:
@@ -59,14 +57,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
+        keys = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 key.value = fold(key.value).replace("-", "_")
-                if key.value in seen:
+                if key.value in keys:
                     problem = f"the key {key.value!r} is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
+                keys.add(key.value)
         return super().construct_mapping(node, deep)
 
 

@@ -27,8 +27,8 @@ Action = Literal["allow", "flag", "block"]
 STATUSES: tuple[Status, ...] = ("checked", "running", "unchecked")  # both from best to worst
 ACTIONS: tuple[Action, ...] = ("allow", "flag", "block")
 
-LATEST_WINDOWS = 256
-FIRED_WINDOWS = 256  # past this many, only a rule's first firing is listed
+LATEST_WINDOWS = 256  # of the windows that fired no rule, a report keeps this many
+FIRED_WINDOWS = 256  # once this many windows have fired, only a rule's first firing is listed
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,17 @@ class Subject:
     """The sequence that a report is about."""
 
     sequence: str  # Headwatch's own id, which no client can choose
-    request: str  # likewise
-    id: str  # of the response; clients can choose and repeat it
+    request: str  # Headwatch's own id of the request, which its choices share
+    id: str  # the response's id, which clients can choose and repeat
     choice: int
     created: float
     model: str
     traceparent: str | None
-    profile: str | None = None  # its hash
+    profile: str | None = None  # the hash of the profile whose detectors score it
     unread: Reason | None = None  # why the detectors that need a profile cannot read it
 
     def unchecked_by(self, policy: Policy) -> Reason | None:
-        """Why it cannot be checked, however well its analysis goes."""
+        """Why the sequence is unchecked in any case: a rule needs a detector that can't read it."""
         return self.unread if policy.needs_profile else None
 
     @property
@@ -65,11 +65,11 @@ class Report:
         self.enforced = False
         self.windows = 0
         self._step = 0  # of the latest window
-        self._kept: list[Finding] = []  # the first window, and those that fired
+        self._pinned: list[Finding] = []  # the first window and those that fired, which never drop
         self._latest: deque[Finding] = deque(maxlen=LATEST_WINDOWS)
-        # For each rule in breach: for how many windows, and the step before the first of them.
+        # For each rule now past its threshold: the windows in a row, and the step before the first.
         self._streaks: dict[Rule, tuple[int, int]] = {}
-        self._fired_rules: set[str] = set()
+        self.fired_rules: set[str] = set()
         self._text: dict[str, Any] = {}
         self._text_bytes = 0
 
@@ -79,7 +79,7 @@ class Report:
 
     @property
     def cleared(self) -> float:
-        """How many tokens no blocking rule can concern any more."""
+        """How many output tokens may be released, since no blocking rule can still fire on them."""
         breaches = [step for rule, (_, step) in self._streaks.items() if rule.action == "block"]
         if self.policy.holds == "nothing":
             return math.inf
@@ -94,18 +94,15 @@ class Report:
 
     @property
     def nbytes(self) -> int:
-        windows = len(self._kept) + len(self._latest)
-        findings = windows * self._kept[0].nbytes if windows else 0
+        windows = len(self._pinned) + len(self._latest)
+        findings = windows * self._pinned[0].nbytes if windows else 0
         return 2048 + len(self.subject.id) + 512 * len(self.fired) + findings + self._text_bytes
-
-    def has_fired(self, rule: str) -> bool:
-        return rule in self._fired_rules
 
     def judge(self, finding: Finding) -> list[str]:
         """Take the next window's finding. Returns the names of the rules that it fires."""
         if self.subject.unread:
             finding.forget(DETECTORS)
-        names, keep = [], self.windows == 0
+        names, pin = [], self.windows == 0
         streaks, self._streaks = self._streaks, {}
         for rule in self.policy.rules:
             if not (reading := rule.breach(finding)):
@@ -116,13 +113,13 @@ class Report:
                 continue
             names.append(rule.name)
             self.action = max(self.action, rule.action, key=ACTIONS.index)
-            if len(self._kept) < FIRED_WINDOWS or rule.name not in self._fired_rules:
-                keep = True
-                self._fired_rules.add(rule.name)
+            if len(self._pinned) < FIRED_WINDOWS or rule.name not in self.fired_rules:
+                pin = True
+                self.fired_rules.add(rule.name)
                 where = {"rule": rule.name, "signal": rule.signal, "step": finding.step}
                 what = {**reading._asdict(), "threshold": rule.threshold}
                 self.fired.append(where | what)
-        (self._kept if keep else self._latest).append(finding)
+        (self._pinned if pin else self._latest).append(finding)
         self.windows += 1
         self._step = finding.step
         return names
@@ -135,8 +132,8 @@ class Report:
             self.action = "block"
 
     def keep_text(self, prompt_length: int, tokens: list[str]) -> None:
-        """The text of each token of the prompt, and of the output that was released."""
-        compact = bytes(memoryview(orjson.dumps(tokens)))  # orjson's own has room to spare
+        """Store the text of each token of the prompt, and of the output that was released."""
+        compact = bytes(memoryview(orjson.dumps(tokens)))  # a copy, as orjson over-allocates
         self._text = {"prompt_length": prompt_length, "tokens": orjson.Fragment(compact)}
         self._text_bytes = len(compact)
 
@@ -160,7 +157,7 @@ class Report:
         }
         if not windows:
             return report
-        findings = sorted([*self._kept, *self._latest], key=lambda finding: finding.step)
+        findings = sorted([*self._pinned, *self._latest], key=lambda finding: finding.step)
         return report | {
             "windows": [finding.to_json() for finding in findings],
             "windows_omitted": self.windows - len(findings),

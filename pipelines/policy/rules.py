@@ -6,14 +6,7 @@ import unicodedata
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr, model_validator
 
 from analyzers import SIGNALS
 from pipelines.errors import UserError, suggest
@@ -40,7 +33,15 @@ def not_yes_or_no(value: Any) -> Any:
     return value
 
 
+def _known_signal(signal: str) -> str:
+    if signal not in SIGNALS:
+        raise ValueError(f"unknown signal {signal!r}; {suggest(signal, SIGNALS)}")
+    return signal
+
+
 AnyCase = BeforeValidator(fold)
+# Names that look alike must be one name, in metrics and in the check for duplicates.
+OneSpelling = AfterValidator(lambda name: unicodedata.normalize("NFC", name))
 Number = Annotated[float, BeforeValidator(not_yes_or_no), Field(allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(not_yes_or_no), Field(ge=0)]
 
@@ -58,8 +59,8 @@ class Section(BaseModel, frozen=True, coerce_numbers_to_str=True):
 
 
 class Rule(Section, frozen=True):
-    name: str = Field(min_length=1, max_length=200)
-    signal: Annotated[str, AnyCase]
+    name: Annotated[str, Field(min_length=1, max_length=200), OneSpelling]
+    signal: Annotated[str, AnyCase, AfterValidator(_known_signal)]
     action: Annotated[Literal["flag", "block"], AnyCase]
     above: Number | None = None
     below: Number | None = None
@@ -68,19 +69,6 @@ class Rule(Section, frozen=True):
     head: Count | None = None
     for_windows: Count = Field(default=1, ge=1)
     _calibrated: float | None = PrivateAttr(None)  # the threshold for `false_positive_rate`
-
-    @field_validator("name")
-    @classmethod
-    def _one_spelling(cls, name: str) -> str:
-        """Names that look alike are one name, in metrics and when two rules are told apart."""
-        return unicodedata.normalize("NFC", name)
-
-    @field_validator("signal")
-    @classmethod
-    def _known_signal(cls, signal: str) -> str:
-        if signal not in SIGNALS:
-            raise ValueError(f"unknown signal {signal!r}; {suggest(signal, SIGNALS)}")
-        return signal
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -124,9 +112,8 @@ class Rule(Section, frozen=True):
         places = [("layer", self.layer), ("head", self.head)]
         place = ", ".join(f"{word} {number}" for word, number in places if number is not None)
         if self.false_positive_rate:
-            bound = (
-                f"the profile's threshold for {self.false_positive_rate * 100:g}% false positives"
-            )
+            percent = self.false_positive_rate * 100
+            bound = f"the profile's threshold for {percent:g}% false positives"
         else:
             bound = f"{self.threshold:.12g}"
         return (
@@ -149,7 +136,7 @@ class Policy(Section, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _known_version(cls, data: Any) -> Any:
-        """Before all else, since a newer file would be refused for one of its new keys."""
+        """Runs before the check of keys, which would refuse a newer file for a new key instead."""
         version = str(data.get("version")) if isinstance(data, dict) else ""
         if version.isdecimal() and int(version) > VERSION:
             raise ValueError(f"policy format {version} is newer than {VERSION}; upgrade Headwatch")
@@ -165,16 +152,16 @@ class Policy(Section, frozen=True):
     def _consistent(self) -> Self:
         if len(self.rules) > MAX_RULES:
             raise ValueError(f"{len(self.rules)} rules are more than the limit of {MAX_RULES}")
-        seen = set()
+        names = set()
         for rule in self.rules:
-            if rule.name in seen:
+            if rule.name in names:
                 raise ValueError(f"two rules are named {rule.name!r}; rename one")
-            seen.add(rule.name)
+            names.add(rule.name)
         return self
 
     @cached_property
     def hash(self) -> str:
-        """Of the meaning: comments, layout and spelt-out defaults do not change it."""
+        """Identifies the policy. Comments, layout and spelt-out defaults do not change it."""
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
 
     @property
@@ -191,7 +178,7 @@ class Policy(Section, frozen=True):
 
     @cached_property
     def holds(self) -> Literal["nothing", "first token", "every window"]:
-        """What waits for a verdict."""
+        """Which part of the output is held back until it has a verdict."""
         blocking = [SIGNALS[rule.signal] for rule in self.rules if rule.action == "block"]
         if not (self.enforces and blocking):
             return "nothing"
@@ -205,16 +192,14 @@ class Policy(Section, frozen=True):
     def prepare(
         self, layers: tuple[int, ...], heads: tuple[int, ...], profile: Profile | None
     ) -> None:
-        """Refuse a rule that could never fire on this server. Call it before anything is judged."""
+        """Before any judging: set thresholds from `profile`, and refuse rules that cannot fire."""
         for rule in self.rules:
             try:
                 rule.calibrate(profile)
             except UserError as error:
                 raise UserError(f"rule {rule.name!r}: {error}") from None
-            for word, number, watched in (
-                ("layer", rule.layer, layers),
-                ("head", rule.head, heads),
-            ):
+            checks = ("layer", rule.layer, layers), ("head", rule.head, heads)
+            for word, number, watched in checks:
                 if number is not None and number not in watched:
                     raise UserError(
                         f"rule {rule.name!r} reads {word} {number}, but the watched {word}s are "
@@ -223,7 +208,7 @@ class Policy(Section, frozen=True):
 
 
 def default_policy(profile: Profile | None) -> Policy:
-    """Without a file: it flags loops, and injections if the profile has a threshold for that."""
+    """The policy if no file is given. It flags loops, and injections if the profile can."""
     injection = Rule(
         name="injection", signal="injection.score", false_positive_rate=0.01, action="flag"
     )

@@ -1,7 +1,7 @@
 """The reports that are kept, within a bound in bytes."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from itertools import chain
 
 from pipelines.policy.report import Report
 
@@ -14,7 +14,7 @@ class ReportStore:
         self.nbytes = 0
         self.by_sequence: dict[str, Report] = {}
         self._by_id: dict[str, dict[str, Report]] = {}
-        # Each maps a sequence to its report's size, oldest first.
+        # Clean, other ended, and running reports. Each tier maps a sequence to bytes, oldest first.
         self._tiers: tuple[OrderedDict[str, int], ...] = OrderedDict(), OrderedDict(), OrderedDict()
 
     def put(self, report: Report) -> None:
@@ -28,21 +28,19 @@ class ReportStore:
         if report.nbytes > self.max_bytes:  # dropping others would not make room for it
             self.remove(sequence)
         while self.nbytes > self.max_bytes:
-            self._drop(*next(filter(None, self._tiers)).popitem(last=False))
+            self.remove(next(chain(*self._tiers)))
 
     def remove(self, sequence: str) -> None:
-        if sequence in self.by_sequence:
-            self._drop(sequence, sum(tier.pop(sequence, 0) for tier in self._tiers))
-
-    def _drop(self, sequence: str, size: int) -> None:
-        self.nbytes -= size
+        if sequence not in self.by_sequence:
+            return
+        self.nbytes -= sum(tier.pop(sequence, 0) for tier in self._tiers)
         response_id = self.by_sequence.pop(sequence).subject.id
         del self._by_id[response_id][sequence]
         if not self._by_id[response_id]:
             del self._by_id[response_id]
 
     def find(self, response_id: str, request: str | None = None) -> list[Report]:
-        """The reports of one request with this id, by choice. By default it is the newest."""
+        """The reports of `request`, or else of the newest request with this id, by choice."""
         reports = self._by_id.get(response_id, {}).values()
         if not reports:
             return []
@@ -50,6 +48,6 @@ class ReportStore:
         found = [report for report in reports if report.subject.request == (request or newest)]
         return sorted(found, key=lambda report: report.subject.choice)
 
-    def newest_first(self) -> Iterator[Report]:
+    def newest_first(self) -> list[Report]:
         reports = reversed(self.by_sequence.values())
-        return iter(sorted(reports, key=lambda report: -report.subject.created))
+        return sorted(reports, key=lambda report: -report.subject.created)

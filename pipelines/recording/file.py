@@ -49,7 +49,7 @@ class Trailer(BaseModel, frozen=True):
 
 
 class Encoder:
-    """The bytes of one sequence's file, in the order of its methods."""
+    """The bytes of one sequence's file: call `start`, then `segment` for each, and then `end`."""
 
     def __init__(self, layout: Layout, header: Header) -> None:
         snapshot = layout.to_schema()
@@ -58,21 +58,18 @@ class Encoder:
         self.checksum = 0
 
     def start(self) -> pa.Buffer:
-        return self._summed(self.columns.append(TRAILER).serialize())
+        return self._checksummed(self.columns.append(TRAILER).serialize())
 
-    def segment(self, segment: Segment) -> pa.Buffer:
-        return self._batch(segment, None)
-
-    def end(self, trailer: Trailer) -> bytes:
-        batch = self._batch(Segment("", 0, None), trailer.model_dump_json())
-        return batch.to_pybytes() + STREAM_END + CHECKSUM.pack(crc32(STREAM_END, self.checksum))
-
-    def _batch(self, segment: Segment, trailer: str | None) -> pa.Buffer:
+    def segment(self, segment: Segment, trailer: str | None = None) -> pa.Buffer:
         (batch,) = encode(self.columns, [segment]).to_batches()
         batch = batch.append_column(TRAILER, pa.array([trailer], TRAILER.type))
-        return self._summed(batch.serialize())
+        return self._checksummed(batch.serialize())
 
-    def _summed(self, data: pa.Buffer) -> pa.Buffer:
+    def end(self, trailer: Trailer) -> bytes:
+        batch = self.segment(Segment("", 0, None), trailer.model_dump_json())
+        return batch.to_pybytes() + STREAM_END + CHECKSUM.pack(crc32(STREAM_END, self.checksum))
+
+    def _checksummed(self, data: pa.Buffer) -> pa.Buffer:
         self.checksum = crc32(data, self.checksum)
         return data
 
@@ -89,10 +86,8 @@ class RecordedSequence:
 
     @cached_property
     def token_ids(self) -> list[int]:
-        """One a row: the prompt, and then the output."""
-        return [
-            token for segment in self.segments for token in np.asarray(segment.token_ids).tolist()
-        ]
+        """The token of each row: the prompt's, and then the output's."""
+        return [token for each in self.segments for token in np.asarray(each.token_ids).tolist()]
 
     @property
     def prompt_length(self) -> int:
@@ -160,7 +155,7 @@ def read_sequence(filesystem: fs.FileSystem, path: str) -> RecordedSequence:
 
 
 def _check_kind(file: pa.NativeFile) -> None:
-    """Before a foreign file, of any size, is read."""
+    """Refuse a foreign or newer file by its first bytes, before all of it is read into memory."""
     if file.read(len(STREAM_START)) != STREAM_START:
         raise Unreadable("it is no file of a recording")
     file.seek(0)

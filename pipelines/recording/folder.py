@@ -33,10 +33,10 @@ class Folder:
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """A local folder whose files come here, and replace their namesakes, if all goes well."""
+        """A temporary local folder. If the block succeeds, its files replace those in this one."""
         if local := self.filesystem.type_name == "local":
             self.filesystem.create_dir(self.path)
-        else:  # a refusal should come before the work
+        else:  # a store that refuses writes should say so before the work is done
             with self.filesystem.open_output_stream(f"{self.path}/.headwatch") as probe:
                 probe.write(b"\n")
         with TemporaryDirectory(prefix=".headwatch-", dir=self.path if local else None) as name:
@@ -49,9 +49,9 @@ class Folder:
                     fs.copy_files(file, target, destination_filesystem=self.filesystem)
 
     def files(self, without: str | None = None) -> list[str]:
-        """At any depth and by name, but for hidden ones and the subfolder `without`.
+        """All files at any depth, sorted by name, except hidden ones and the subfolder `without`.
 
-        What cannot be listed is given as a file, so that reading names it and goes on.
+        A subfolder that cannot be listed is returned as a file, so the reader reports and skips it.
         """
         try:
             if self.filesystem.get_file_info(self.path).is_file:

@@ -1,4 +1,4 @@
-"""Adds files to a recording, within its cap. A file is a hidden draft until it is whole."""
+"""Adds files to a recording, within its cap. A file has a hidden name until it is complete."""
 
 import os
 import re
@@ -20,9 +20,9 @@ from pipelines.recording.file import Encoder, Header, Trailer
 
 Outcome = Literal["written", "unflagged", "cap", "disk", "behind"]
 PARTIAL_NAME = re.compile(r"\.\d{8}T\d{12}-\w+-\d{4}\.draft")
-SCAN_SECONDS = 2  # between looks at the folder, or twenty times as long as one takes
-ABANDONED_SECONDS = 3600  # a draft that has not grown for so long was left by a crash
-WARN_SECONDS = 600
+SCAN_SECONDS = 2  # between measurements of the folder's size, or 20 times as long as one takes
+ABANDONED_SECONDS = 3600  # a partial file that has not grown for this long was left by a crash
+WARN_SECONDS = 600  # between two warnings of the same cause
 
 
 class PartialFile:
@@ -46,7 +46,7 @@ def check_folder(folder: Path) -> None:
 
 
 class RecordingWriter:
-    """For one thread. A draft that meets the cap or an error of the disk is dropped, alone."""
+    """Not thread-safe. A file that meets the cap or a disk error is dropped; the others go on."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.folder = folder
@@ -55,65 +55,60 @@ class RecordingWriter:
         self.next_scan = 0.0
         self.next_warning: dict[Outcome, float] = {}
 
-    def add(self, partial_file: PartialFile, segment: Segment) -> None:
-        known, tokens = partial_file.length - segment.start, np.asarray(segment.token_ids)
-        if known < len(tokens) and (encoder := self._begin(partial_file)):  # a replay repeats rows
+    def add(self, file: PartialFile, segment: Segment) -> None:
+        known, tokens = file.length - segment.start, np.asarray(segment.token_ids)
+        if known < len(tokens) and (encoder := self._begin(file)):  # a replay repeats rows
             new = replace(
                 segment,
-                start=partial_file.length,
-                rows=segment.rows and segment.rows.slice(known * partial_file.layout.row_bytes),
+                start=file.length,
+                rows=segment.rows and segment.rows.slice(known * file.layout.row_bytes),
                 token_ids=tokens[known:],
                 untrusted=None if segment.untrusted is None else segment.untrusted[known:],
             )
-            partial_file.length = segment.start + len(tokens)
-            self._append(partial_file, encoder.segment(new))
+            file.length = segment.start + len(tokens)
+            self._append(file, encoder.segment(new))
 
-    def finish(self, partial_file: PartialFile, trailer: Trailer) -> None:
-        if encoder := self._begin(partial_file):
-            self._append(partial_file, encoder.end(trailer), last=True)
+    def finish(self, file: PartialFile, trailer: Trailer) -> None:
+        if encoder := self._begin(file):
+            self._append(file, encoder.end(trailer), last=True)
 
-    def remove(self, partial_file: PartialFile) -> None:
-        if partial_file.encoder:
+    def remove(self, file: PartialFile) -> None:
+        if file.encoder:
             with suppress(OSError):
-                self._path(partial_file).unlink()
-                self.nbytes -= partial_file.nbytes
-        partial_file.encoder, partial_file.nbytes = None, 0
+                self._path(file).unlink()
+                self.nbytes -= file.nbytes
+        file.encoder, file.nbytes = None, 0
 
-    def _path(self, partial_file: PartialFile) -> Path:
-        return self.folder / f".{partial_file.name}.draft"
+    def _path(self, file: PartialFile) -> Path:
+        return self.folder / f".{file.name}.draft"
 
-    def _begin(self, partial_file: PartialFile) -> Encoder | None:
-        if not (partial_file.encoder or partial_file.dropped):
-            partial_file.encoder = Encoder(partial_file.layout, partial_file.header)
-            self._append(partial_file, partial_file.encoder.start())
-        return None if partial_file.dropped else partial_file.encoder
+    def _begin(self, file: PartialFile) -> Encoder | None:
+        if not (file.encoder or file.dropped):
+            file.encoder = Encoder(file.layout, file.header)
+            self._append(file, file.encoder.start())
+        return None if file.dropped else file.encoder
 
-    def _append(
-        self, partial_file: PartialFile, data: pa.Buffer | bytes, last: bool = False
-    ) -> None:
-        path, create = (
-            self._path(partial_file),
-            0 if partial_file.nbytes else os.O_CREAT | os.O_EXCL,
-        )
+    def _append(self, file: PartialFile, data: pa.Buffer | bytes, last: bool = False) -> None:
+        path, create = self._path(file), 0 if file.nbytes else os.O_CREAT | os.O_EXCL
         try:
             self._scan()
             if self.nbytes + len(data) > self.max_bytes:
-                return self._drop(partial_file, "cap", "it has reached --record-bytes")
-            with open(os.open(path, os.O_WRONLY | os.O_APPEND | create, 0o600), "wb") as file:
-                file.write(data)
+                return self._drop(file, "cap", "it has reached --record-bytes")
+            with open(os.open(path, os.O_WRONLY | os.O_APPEND | create, 0o600), "wb") as stream:
+                stream.write(data)
                 if last:
-                    file.flush()
-                    os.fsync(file)
+                    stream.flush()
+                    os.fsync(stream)
             if last:
-                path.rename(self.folder / f"{partial_file.name}.arrows")
+                path.rename(self.folder / f"{file.name}.arrows")
         except OSError as error:
-            return self._drop(partial_file, "disk", error.strerror)
-        partial_file.nbytes += len(data)
+            return self._drop(file, "disk", error.strerror)
+        file.nbytes += len(data)
         self.nbytes += len(data)
 
-    def _drop(self, partial_file: PartialFile, outcome: Outcome, cause: str | None) -> None:
-        partial_file.dropped = outcome
-        self.remove(partial_file)
+    def _drop(self, file: PartialFile, outcome: Outcome, cause: str | None) -> None:
+        file.dropped = outcome
+        self.remove(file)
         if (now := time.monotonic()) >= self.next_warning.get(outcome, 0):
             self.next_warning[outcome] = now + WARN_SECONDS
             logger.warning("The recording in %s takes no more: %s", self.folder, cause)
@@ -122,12 +117,12 @@ class RecordingWriter:
         if (started := time.monotonic()) < self.next_scan:
             return
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        self.nbytes = sum(
-            self._size(Path(at, n)) for at, _, names in os.walk(self.folder) for n in names
-        )
+        paths = (Path(parent, name) for parent, _, names in os.walk(self.folder) for name in names)
+        self.nbytes = sum(map(self._size, paths))
         self.next_scan = started + max(SCAN_SECONDS, 20 * (time.monotonic() - started))
 
     def _size(self, path: Path) -> int:
+        """The file's bytes. An abandoned partial file is deleted, and counts as 0."""
         with suppress(FileNotFoundError):
             status = path.lstat()
             ours = PARTIAL_NAME.fullmatch(path.name)
