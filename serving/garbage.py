@@ -1,18 +1,30 @@
-"""Keeps Python's cycle collector from scanning the libraries, which only slows a start and an exit.
+"""Pauses Python's cycle collector while a process imports its libraries.
 
-A running server leaves the collector at its defaults, as stock vLLM does.
+Scanning their objects again and again would add almost half to the time of the imports. Afterwards
+the collector runs at its defaults, as it does in stock vLLM.
 """
 
 import gc
+import sys
+import threading
+import time
 
-OBJECTS = 100_000  # between collections. At the usual 700, they are a sixth of the time of imports
-
-
-def collect_seldom() -> None:
-    """For a process that mostly imports, and serves no requests."""
-    gc.set_threshold(OBJECTS)
+QUIET_SECONDS = 3  # without a new module, after which the imports count as done
 
 
-def freeze_libraries() -> None:
-    """Call this after the imports. Each full collection would spend a second on their objects."""
+def pause_while_importing() -> None:
+    def wait() -> None:
+        count = 0
+        while count != (count := len(sys.modules)):
+            time.sleep(QUIET_SECONDS)
+        if not gc.isenabled():
+            resume()
+
+    gc.disable()
+    threading.Thread(target=wait, name="imports", daemon=True).start()
+
+
+def resume() -> None:
+    """The objects that exist by now are left out of every later collection."""
     gc.freeze()
+    gc.enable()

@@ -15,10 +15,10 @@ from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from pipelines.errors import UserError
+from serving import garbage
 from serving.console import StartLog, progress, quiet
 from serving.embedded.cluster import abandon, embedded_ray
 from serving.embedded.environment import prepare_environment
-from serving.garbage import freeze_libraries
 from serving.settings.model import Settings
 
 APPLICATION = "headwatch"
@@ -74,7 +74,7 @@ def launch(settings: Settings) -> Iterator[Any]:
                 check_machine(settings, torch.cuda.device_count())
                 check_rules(settings, policy, profile, *configure(settings).watched)
 
-        freeze_libraries()
+        garbage.resume()
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         log = stack.enter_context(redirect_stderr(StartLog()))
         with progress("Connecting to Ray" if address else "Starting Ray"):

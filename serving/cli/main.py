@@ -17,14 +17,14 @@ from serving.cli.arguments import parse
 from serving.cli.calibrate import calibrate, check_plot, evaluate
 from serving.cli.launch import INTERRUPTED, launch, on_stop, url
 from serving.embedded.ports import free_ports
-from serving.garbage import collect_seldom
+from serving.garbage import pause_while_importing
 from serving.settings.model import KEYS, NAMES, Settings
 from serving.settings.sources import load_settings
 
 
 def main() -> int:
     on_stop(signal.default_int_handler)  # also as a shell's background job, which ignores Ctrl-C
-    collect_seldom()
+    pause_while_importing()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a character
     try:

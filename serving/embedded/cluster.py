@@ -13,6 +13,7 @@ from typing import NoReturn
 import psutil
 
 from pipelines.errors import UserError
+from serving import garbage
 from serving.embedded.ports import bind_inner_ports_to_loopback
 from serving.embedded.signals import extend_shelter, sheltering
 from serving.engine.cpu import NO_GPU
@@ -100,6 +101,7 @@ def _start_ray(folder: Path, home: str) -> None:
 
 def prepare_worker() -> None:
     """Ray calls this in each worker as it starts."""
+    garbage.pause_while_importing()
     bind_inner_ports_to_loopback()
     extend_shelter()
 

@@ -8,12 +8,12 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip (it patches torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from analyzers.kernels.cpu import use_torch_threads
+from serving import garbage
 from serving.engine import patches
 from serving.engine.cpu import ops
 from serving.engine.cpu.decode import decode
 from serving.engine.cpu.mixers import delta_attention, mix_experts
 from serving.engine.cpu.widen import is_emulated, widened_linear
-from serving.garbage import freeze_libraries
 
 MIN_CACHE_BYTES = 2**30
 COMPILED = {
@@ -33,7 +33,7 @@ class TorchCpuWorker(CPUWorker):
         self.parallel_config.disable_custom_all_reduce = True
 
     def load_model(self, **options: Any) -> None:
-        freeze_libraries()  # vLLM does so only once it has started, and collects often before that
+        garbage.resume()  # vLLM is about to ask for several full collections
         super().load_model(**options)
         # Numba takes seconds to compile each kernel, which the first request should not wait for.
         x = torch.zeros(2, 2, dtype=self.model_config.dtype)
