@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from pipelines.errors import UserError
 from serving.cli.arguments import parse
 from serving.cli.launch import INTERRUPTED, on_stop
-from serving.garbage import collect_seldom
+from serving.garbage import pause_while_importing
 
 # Each takes the parsed flags, and may return an exit status.
 COMMANDS = {
@@ -25,7 +25,7 @@ COMMANDS = {
 
 def main() -> int:
     on_stop(signal.default_int_handler)  # a shell's background job starts with SIGINT ignored
-    collect_seldom()
+    pause_while_importing()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a character
     try:
