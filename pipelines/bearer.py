@@ -13,7 +13,7 @@ def bearer_token(authorization: str) -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
-def is_among(offered: str, keys: Iterable[SecretStr]) -> bool:
+def matches_any_key(offered: str, keys: Iterable[SecretStr]) -> bool:
     """Compares digests, which all have one length, so that not even a key's length shows."""
     digest = sha256(offered.encode()).digest()
     known = (sha256(key.get_secret_value().encode()).digest() for key in keys)

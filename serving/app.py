@@ -20,12 +20,12 @@ from pipelines.policy.file import load_policy
 from pipelines.policy.rules import Policy
 from serving.attention.feedback import FeedbackReader
 from serving.placement import (
-    CALLS_AN_ANALYZER,
+    CALLS_PER_ANALYZER,
     NODE_GROUPS,
-    REQUESTS_A_REPLICA,
+    REQUESTS_PER_REPLICA,
     divide_cores,
     divide_gpus,
-    scale,
+    scaling_options,
 )
 from serving.replica import Replica
 from serving.settings.live_policy import LastEdit
@@ -100,7 +100,7 @@ def application(
         Analyzer,
         analyzer_gpus,
         analyzer_env,
-        **scale(settings.analyzers, settings.max_analyzers, CALLS_AN_ANALYZER),
+        **scaling_options(settings.analyzers, settings.max_analyzers, CALLS_PER_ANALYZER),
         request_router_config=RequestRouterConfig(request_router_class=NamedAnalyzerRouter),
     ).bind(settings.rank, settings.svd_method, each, settings.analyzer_bytes, profile)
     feedback = settings.feedback_url
@@ -116,6 +116,6 @@ def application(
         Replica,
         model_gpus,
         {} if model_gpus else cpu_threads,
-        **scale(settings.replicas, settings.max_replicas, REQUESTS_A_REPLICA),
+        **scaling_options(settings.replicas, settings.max_replicas, REQUESTS_PER_REPLICA),
         graceful_shutdown_timeout_s=max(settings.drain_seconds, STOP_SECONDS),
     ).bind(settings, policy, profile, pool, policy_actor, shared, working_folder, last_edit, reader)

@@ -17,8 +17,8 @@ NODE_GROUPS = {  # with --node-groups, the Ray resources that pin each deploymen
 }
 # The autoscaler's targets for ongoing requests. A replica has one call at a time with an analyzer,
 # so the second is about the share of its time that an analyzer works.
-REQUESTS_A_REPLICA = 64
-CALLS_AN_ANALYZER = 0.6
+REQUESTS_PER_REPLICA = 64
+CALLS_PER_ANALYZER = 0.6
 
 
 def divide_gpus(settings: Settings, gpus: int) -> tuple[float, float]:
@@ -61,7 +61,7 @@ def check_machine(settings: Settings, gpus: int) -> None:
     divide_gpus(settings, gpus)
 
 
-def scale(least: int, most: int | None, target: float) -> dict[str, Any]:
+def scaling_options(least: int, most: int | None, target: float) -> dict[str, Any]:
     """A deployment's options for a fixed number of actors, or for Serve's autoscaler."""
     if most in (None, least):
         return {"num_replicas": least}

@@ -24,7 +24,7 @@ class Refusal(Exception):
         return JSONResponse({"error": error}, status, HEADERS.get(status))
 
 
-def in_callers_shape(scope: Scope, send: Send) -> Send:
+def with_anthropic_errors(scope: Scope, send: Send) -> Send:
     """On Anthropic's routes, a `send` that turns OpenAI-style errors, vLLM's too, into theirs."""
     if not scope["path"].endswith(ANTHROPIC_ROUTES):
         return send

@@ -38,14 +38,14 @@ from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure, shadow_budget
 from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.server import build_openai_app, start_engine
-from serving.engine.frontend.watchdog import guard
+from serving.engine.frontend.watchdog import kill_if_stalled
 from serving.prompts.texts import token_texts
 from serving.relay.recorder import Recorder
 from serving.relay.relay import Relay
 from serving.settings.live_policy import LastEdit, LivePolicy
 from serving.settings.model import Settings
-from serving.settings.profiles import check_rules, explain_rules, unless_mismatched
-from serving.transport.pieces import KEPT_SHARE
+from serving.settings.profiles import check_rules, explain_rules, usable_profile
+from serving.transport.pieces import PIECE_SHARE
 
 STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses large requests
 ENDING_SECONDS = 5  # for the reports of sequences that a stop has cut short
@@ -89,9 +89,9 @@ class Replica:
                 heads=config.heads,
                 interval=settings.interval,
                 arena_bytes=settings.queue_bytes,
-                kept_bytes=int(settings.queue_bytes * KEPT_SHARE),
+                piece_bytes=int(settings.queue_bytes * PIECE_SHARE),
                 shadow_bytes=shadow_budget(settings),
-                taken_at_start=shadow_budget(settings),
+                preallocated_bytes=shadow_budget(settings),
                 folder=Path(folder),
                 biased_layers=config.full_layers if settings.allow_attention_bias else (),
             )
@@ -100,8 +100,8 @@ class Replica:
             await layout
 
         # Again, now that the weights are there, and by the very test that the analyzers apply.
-        if profile and (misfit := profile.misfit(layout.result())):
-            profile = unless_mismatched(settings, profile, misfit)
+        if profile and (mismatch := profile.layout_mismatch(layout.result())):
+            profile = usable_profile(settings, profile, mismatch)
         policy = policy if settings.policy else default_policy(profile)
         watched = config.layers, config.heads
         live_policy = LivePolicy(policy, settings.policy, *watched, profile, last_edit)
@@ -152,7 +152,7 @@ class Replica:
         gateway = Middleware(Gateway, *parts, model.served_model_name, self.attention_support)
         self.api.user_middleware.append(gateway)
         self.api.middleware_stack = self.api.build_middleware_stack()
-        self.watchdog = asyncio.create_task(guard(self.engine))
+        self.watchdog = asyncio.create_task(kill_if_stalled(self.engine))
         self.stall_guard = asyncio.create_task(die_if_stalled(STALL_SECONDS))
 
     def __serve_build_asgi_app__(self) -> FastAPI:

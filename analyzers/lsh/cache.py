@@ -23,7 +23,7 @@ from analyzers.lsh.attention import (
     real_keys,
     whole,
 )
-from analyzers.lsh.index import Growing
+from analyzers.lsh.index import GrowingTensor
 
 MAX_LAYER = 2**16
 # An attention function gets no cache, only the keys that `update` has returned.
@@ -36,7 +36,7 @@ class LSHLayer(DynamicLayer):
     def __init__(self, lsh: LSHAttention | None, home: torch.device | None) -> None:
         super().__init__()
         self.lsh, self.home = lsh, home  # `home` is the device to store on; None: the model's
-        self.stored = Growing(2), Growing(2)
+        self.stored = GrowingTensor(2), GrowingTensor(2)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if self.is_initialized and self.keys is not None and self.values is not None:
@@ -57,7 +57,7 @@ class LSHLayer(DynamicLayer):
         """Transformers crops, reorders and resets a layer by replacing its tensors. Start over."""
         if self.is_initialized and self.keys is self._published[0]:
             return
-        self.stored = Growing(2), Growing(2)
+        self.stored = GrowingTensor(2), GrowingTensor(2)
         self.index = (self.lsh or LSHAttention()).new_index()
         if self.is_initialized and self.keys is not None and self.values is not None:
             self.stored[0].append(self.keys)

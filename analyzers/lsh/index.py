@@ -11,7 +11,7 @@ PAGE = 8192  # keys in one set of sorted tables
 HASH_CHUNK = 2048  # keys hashed at once
 
 
-class Growing:
+class GrowingTensor:
     """A tensor that grows along one axis, at an amortised constant cost."""
 
     def __init__(self, dim: int, multiple: int = 1) -> None:
@@ -46,12 +46,14 @@ class Index:
 
     def __init__(self, tables: int, bits: int, seed: int) -> None:
         self.tables, self.bits, self.seed = tables, bits, seed
-        self.codes = Growing(3, 64)  # uint8 [batch, key heads, tables, length], aligned for a GPU
-        self.norms = Growing(2)  # [batch, key heads, length], of the centred keys
-        self.centres = Growing(2)  # [batch, key heads, blocks, dim]
+        self.codes = GrowingTensor(
+            3, 64
+        )  # uint8 [batch, key heads, tables, length], aligned for a GPU
+        self.norms = GrowingTensor(2)  # [batch, key heads, length], of the centred keys
+        self.centres = GrowingTensor(2)  # [batch, key heads, blocks, dim]
         # The sorted tables, built as decoding needs them: each full page's keys in the order of
         # their codes, and where each code starts. Both int16 [pages, batch, key heads, tables, n].
-        self.order, self.starts = Growing(0), Growing(0)
+        self.order, self.starts = GrowingTensor(0), GrowingTensor(0)
         self.total = self.real_count = torch.zeros(())  # running sum and count, for the centres
 
     @property

@@ -24,7 +24,7 @@ def allow_blocking_calls(handle: Any) -> None:
     handle._init(_run_router_in_separate_loop=True)
 
 
-async def answer_of(call: Awaitable[Any]) -> Any:
+async def await_call(call: Awaitable[Any]) -> Any:
     """A call that Ray cancels raises ConnectionError. Serve would seem to cancel the caller."""
     try:
         return await call
@@ -35,7 +35,7 @@ async def answer_of(call: Awaitable[Any]) -> Any:
         raise ConnectionError("Ray cancelled the call") from None
 
 
-async def ask_all(handle: Any, seconds: float, method: str, *args: Any) -> tuple[list[Any], int]:
+async def call_all(handle: Any, seconds: float, method: str, *args: Any) -> tuple[list[Any], int]:
     """Calls `method` on every actor. Returns the answers, and how many live actors timed out.
 
     Serve's own timeout would discard all answers for the lack of one.

@@ -18,9 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from pydantic import SecretStr
 
-from pipelines.actors.calls import ask_all, handle_of
+from pipelines.actors.calls import call_all, handle_of
 from pipelines.actors.cluster import authorization
-from pipelines.bearer import bearer_token, is_among
+from pipelines.bearer import bearer_token, matches_any_key
 from pipelines.log import logger
 
 TIMEOUT_SECONDS = 3
@@ -52,7 +52,7 @@ def serve_metrics(endpoint: Endpoint, deployments: tuple[str, ...], scores: Cont
 
     def app(environ: dict[str, Any], respond: Any) -> Any:
         token = bearer_token(environ.get("HTTP_AUTHORIZATION", ""))
-        allowed = endpoint.tokens is None or is_among(token, endpoint.tokens)
+        allowed = endpoint.tokens is None or matches_any_key(token, endpoint.tokens)
         registry = CollectorRegistry()
         registry.register(_Scrape(handles, loop, hidden=() if allowed else scores))
         return prometheus_client.make_wsgi_app(registry)(environ, respond)
@@ -97,7 +97,7 @@ class _Scrape(Collector):
 
 
 async def _of_deployment(handle: Any) -> list[Metric]:
-    answers, _ = await ask_all(handle, TIMEOUT_SECONDS, "metrics")
+    answers, _ = await call_all(handle, TIMEOUT_SECONDS, "metrics")
     return [family for answer in answers for family in answer]
 
 

@@ -33,7 +33,7 @@ class Rerun:
         layout, ran_under = sequence.layout, sequence.header.policy
         profile = next((each for each in self.profiles if each.fits(layout)), None)
         if self.profile and not profile:
-            raise UserError(f"{self.profile.misfit(layout)}; change --profile")
+            raise UserError(f"{self.profile.layout_mismatch(layout)}; change --profile")
         policy = self.policy or ran_under
         policy.prepare(sequence.layers, sequence.heads, profile)
         if policy.needs_profile and policy.untrusted_roles != ran_under.untrusted_roles:

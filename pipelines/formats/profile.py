@@ -118,9 +118,9 @@ class Profile:
         return self._other_model(model, weights_digest(model)) or self._other_heads(layers, heads)
 
     def fits(self, layout: Layout) -> bool:
-        return not self.misfit(layout)
+        return not self.layout_mismatch(layout)
 
-    def misfit(self, layout: Layout) -> str | None:
+    def layout_mismatch(self, layout: Layout) -> str | None:
         """Why the profile cannot be used with these rows."""
         heads, dim = layout.heads, self.manifest.dim
         return (

@@ -27,7 +27,7 @@ def _role_set(value: Any) -> Any:
     return sorted({fold(str(name)) for name in names}) if isinstance(names, list) else names
 
 
-def not_yes_or_no(value: Any) -> Any:
+def reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
@@ -42,8 +42,8 @@ def _known_signal(signal: str) -> str:
 AnyCase = BeforeValidator(fold)
 # Names that look alike must be one name, in metrics and in the check for duplicates.
 OneSpelling = AfterValidator(lambda name: unicodedata.normalize("NFC", name))
-Number = Annotated[float, BeforeValidator(not_yes_or_no), Field(allow_inf_nan=False)]
-Count = Annotated[int, BeforeValidator(not_yes_or_no), Field(ge=0)]
+Number = Annotated[float, BeforeValidator(reject_bool), Field(allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(reject_bool), Field(ge=0)]
 
 
 class Section(BaseModel, frozen=True, coerce_numbers_to_str=True):

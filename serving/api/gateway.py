@@ -22,7 +22,7 @@ from serving.api.monitor import add_reports
 from serving.api.request import CURRENT, WatchedRequest
 from serving.attention.options import AttentionSupport
 from serving.attention.responses import EntryWriter, add_texts
-from serving.refusal import Refusal, in_callers_shape
+from serving.refusal import Refusal, with_anthropic_errors
 from serving.relay.relay import Relay
 from serving.settings.live_policy import LivePolicy
 
@@ -61,7 +61,7 @@ class Gateway:
             return await send({"type": "websocket.close"})
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        path, send = get_route_path(scope), in_callers_shape(scope, send)
+        path, send = get_route_path(scope), with_anthropic_errors(scope, send)
         try:
             if path == "/health":
                 if self.policy.current.blocks_unchecked and (part := self.relay.missing_part):

@@ -6,7 +6,7 @@ Serve imports `middlewares` by the name in RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serving.refusal import Refusal, in_callers_shape
+from serving.refusal import Refusal, with_anthropic_errors
 
 DECODED = (b"x-request-", b"x-session-id", b"serve-", b"trace")  # prefixes of those Serve decodes
 
@@ -19,7 +19,7 @@ class Utf8Headers:
         for name, value in scope["headers"] if scope["type"] == "http" else ():
             if name.replace(b"_", b"-").startswith(DECODED) and not _is_utf8(value):
                 refusal = Refusal(400, f"The header {name.decode('latin-1')} is not UTF-8.")
-                return await refusal.response()(scope, receive, in_callers_shape(scope, send))
+                return await refusal.response()(scope, receive, with_anthropic_errors(scope, send))
         await self.app(scope, receive, send)
 
 

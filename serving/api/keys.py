@@ -6,7 +6,7 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from pipelines.bearer import bearer_token, is_among
+from pipelines.bearer import bearer_token, matches_any_key
 from serving.refusal import Refusal
 
 
@@ -16,12 +16,12 @@ class Keys:
     operator: tuple[SecretStr, ...]
 
     def require_caller(self, scope: Scope) -> None:
-        if self.api and not is_among(_sent_key(scope), self.api + self.operator):
+        if self.api and not matches_any_key(_sent_key(scope), self.api + self.operator):
             raise Refusal(401, "The key is missing or wrong: send it as the bearer token.")
 
     def require_operator(self, scope: Scope, what: str) -> None:
         """Scores need the operator key, as they would tell an attacker how close an attack came."""
-        if (self.api or self.operator) and not is_among(_sent_key(scope), self.operator):
+        if (self.api or self.operator) and not matches_any_key(_sent_key(scope), self.operator):
             hint = "as the bearer token" if self.operator else "(--operator-key), and none is set"
             raise Refusal(403 if self.api else 401, f"{what} needs the operator key {hint}.")
 

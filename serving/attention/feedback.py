@@ -13,7 +13,7 @@ from prometheus_client import Counter, Metric
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from pipelines.actors import metrics
-from pipelines.actors.calls import ask_all, for_large_messages, handle_of
+from pipelines.actors.calls import call_all, for_large_messages, handle_of
 from pipelines.actors.watchdog import die_if_stalled
 from serving.attention.options import Biases, Whole
 
@@ -68,7 +68,7 @@ class FeedbackReader:
         replicas = for_large_messages(self.replicas)
         while True:
             batch = await self._receive()
-            answers, _ = await ask_all(replicas, TIMEOUT_SECONDS, "take_feedback", batch)
+            answers, _ = await call_all(replicas, TIMEOUT_SECONDS, "take_feedback", batch)
             outcomes = {i: outcome for answer in answers for i, outcome in answer.items()}
             for index in range(len(batch)):
                 self.count.labels(outcomes.get(index, "unknown_request")).inc()

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from analyzers.attention_tokens import Bias
-from pipelines.policy.rules import Policy, not_yes_or_no
+from pipelines.policy.rules import Policy, reject_bool
 from serving.refusal import Refusal
 from serving.relay.attention_log import EntryOptions
 from serving.settings.model import MAX_TOP_K, Settings
@@ -19,8 +19,8 @@ OUT_OF_SCOPE = (
     *("return_logit_lens", "logit_lens_top_k", "logit_lens_layer_ids"),
 )
 
-Whole = Annotated[int, BeforeValidator(not_yes_or_no)]
-Value = Annotated[float, BeforeValidator(not_yes_or_no), Field(ge=-MAX_BIAS, le=MAX_BIAS)]
+Whole = Annotated[int, BeforeValidator(reject_bool)]
+Value = Annotated[float, BeforeValidator(reject_bool), Field(ge=-MAX_BIAS, le=MAX_BIAS)]
 Biases = dict[int, dict[int, Value]]  # by layer and position
 
 

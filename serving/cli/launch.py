@@ -133,10 +133,10 @@ def connected_ray(address: str, folder: Path) -> Iterator[None]:
 
 def _drain(replicas: Any, seconds: float) -> None:
     """Serve would stop the analyzers at once, under the requests that still run."""
-    from pipelines.actors.calls import ask_all
+    from pipelines.actors.calls import call_all
     from serving.replica import ENDING_SECONDS
 
-    asyncio.run(ask_all(replicas, seconds + 3 * ENDING_SECONDS, "drain", seconds))
+    asyncio.run(call_all(replicas, seconds + 3 * ENDING_SECONDS, "drain", seconds))
 
 
 def on_stop(handler: Any) -> None:

@@ -13,7 +13,7 @@ import ray
 from prometheus_client import Gauge
 from ray.exceptions import OutOfMemoryError, RayActorError
 
-from pipelines.actors.calls import answer_of, ask_all, for_large_messages
+from pipelines.actors.calls import await_call, call_all, for_large_messages
 from pipelines.formats.snapshot import Segment, encode
 from pipelines.log import logger
 from pipelines.messages import AnalysisRequest, AnalysisResult
@@ -126,7 +126,7 @@ class AnalyzerQueue:
             self.client.on_result(result)
 
     async def _call(self, request: AnalysisRequest) -> AnalysisResult | None:
-        return await answer_of(self.handle.analyze.remote(request))
+        return await await_call(self.handle.analyze.remote(request))
 
     async def _wait_for_turn(self) -> None:
         """A small snapshot waits for the call before it and for `next_call`, to gather more."""
@@ -194,7 +194,7 @@ class AnalyzerClient:
     async def prepare(self, merger: RankMerger) -> None:
         """Waits until the analyzers are ready for this layout. New ones learn it from a ping."""
         self.merger, layout = merger, merger.layout.model_dump_json()
-        await ask_all(self.handle, PREPARE_SECONDS, "prepare", layout)
+        await call_all(self.handle, PREPARE_SECONDS, "prepare", layout)
         self.layout = layout
 
     def put(self, segment: Segment) -> None:
@@ -227,7 +227,7 @@ class AnalyzerClient:
     async def _discover(self) -> None:
         while True:
             question = "ping", list(self.queue_of), self.layout
-            answers, silent = await ask_all(self.handle, SILENCE_SECONDS, *question)
+            answers, silent = await call_all(self.handle, SILENCE_SECONDS, *question)
             names = [name for name in answers if name]
             self.answering.set(len(names))
             for name in set(names) - self.queues.keys():

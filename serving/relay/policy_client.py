@@ -9,7 +9,7 @@ from typing import Any
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
-from pipelines.actors.calls import answer_of
+from pipelines.actors.calls import await_call
 from pipelines.log import logger
 from pipelines.messages import Update, Verdict
 from serving.refusal import Refusal
@@ -53,7 +53,7 @@ class PolicyClient:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 if self.last:
                     await asyncio.shield(self.last)
-                return await answer_of(getattr(self.handle, method).remote(*args))
+                return await await_call(getattr(self.handle, method).remote(*args))
         except (OSError, RayActorError, RayServeException):
             raise Refusal(503, "The policy actor, which keeps the reports, is away.") from None
 
@@ -75,7 +75,7 @@ class PolicyClient:
         self.asked_at = time.monotonic()
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                verdicts = await answer_of(self.handle.judge.remote(updates, live))
+                verdicts = await await_call(self.handle.judge.remote(updates, live))
         except Exception as error:
             if not (self.failed or self.stopping):
                 logger.warning("The policy actor does not answer: %s", type(error).__name__)

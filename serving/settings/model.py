@@ -99,7 +99,9 @@ class Settings(BaseModel, frozen=True, validate_default=True):
     tensor_parallel_size: int = Field(1, ge=1, description="GPUs that each copy is split over")
     analyzers: int = Field(1, ge=1, description="size of the analyzer pool")
     max_replicas: int | None = Field(None, ge=1, description="add replicas under load, up to this")
-    max_analyzers: int | None = Field(None, ge=1, description="likewise for the analyzers")
+    max_analyzers: int | None = Field(
+        None, ge=1, description="add analyzers under load, up to this"
+    )
     replica_gpus: float | None = Field(
         None, ge=0, le=1, description="GPUs a replica, on a cluster whose GPUs may be yet to come"
     )

@@ -16,7 +16,7 @@ def choose_profile(settings: Settings) -> Profile | None:
     return load_profile(settings.profile) if settings.profile else shipped_profile(settings.model)
 
 
-def unless_mismatched(
+def usable_profile(
     settings: Settings, profile: Profile | None, mismatch: str | None
 ) -> Profile | None:
     """A shipped profile that does not fit is left out. One that was asked for is refused."""
@@ -35,7 +35,7 @@ def check_rules(
 ) -> None:
     """Refuse a profile or a rule that does not fit, before the weights load."""
     mismatch = profile.mismatch(model, layers, heads) if profile else None
-    policy.prepare(layers, heads, unless_mismatched(settings, profile, mismatch))
+    policy.prepare(layers, heads, usable_profile(settings, profile, mismatch))
 
 
 def explain_rules(settings: Settings, policy: Policy, profile: Profile | None) -> str:

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
-KEPT_SHARE = 1 / 2  # of --queue-bytes, that the kept pieces may take
+PIECE_SHARE = 1 / 2  # of --queue-bytes, that the kept pieces may take
 
 
 @dataclass

@@ -16,7 +16,7 @@ BUSY_SECONDS = 300  # that it may stay silent at all: on a CPU, one step can tak
 IDLE_CPU_SECONDS = 0.05  # processes that use less CPU time than this in a second are idle
 
 
-async def guard(engine: Any) -> None:
+async def kill_if_stalled(engine: Any) -> None:
     """Returns once the engine has died, or has been killed here for stalling."""
     while not engine.errored:
         if silent := await _stalled_seconds(engine):

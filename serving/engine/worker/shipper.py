@@ -29,14 +29,14 @@ class Shipper:
     """
 
     def __init__(
-        self, layout: Layout, shadow: Shadow, arena_bytes: int, address: str, kept_bytes: int = 0
+        self, layout: Layout, shadow: Shadow, arena_bytes: int, address: str, piece_bytes: int = 0
     ) -> None:
-        """The relay keeps up to `kept_bytes` of pieces, as `serving.transport.pieces` describes."""
+        """The relay keeps up to `piece_bytes` of shared pieces."""
         self.shadow = shadow
         self.segment_rows = max(1, SEGMENT_BYTES // layout.row_bytes)
         self.batch_rows = BATCH_BYTES // layout.row_bytes
         self.piece_rows = -(-PIECE_ROWS // shadow.block_size) * shadow.block_size
-        self.max_kept = min(kept_bytes, arena_bytes) // layout.row_bytes // self.piece_rows
+        self.max_kept = min(piece_bytes, arena_bytes) // layout.row_bytes // self.piece_rows
         self.kept: OrderedDict[str, None] = OrderedDict()  # keys, the least recently used first
         self.batch: list[Sent] = []
         self.slots: list[np.ndarray] = []  # in the shadow, of the rows that are yet to be copied

@@ -111,11 +111,11 @@ class CapturingWorker(Worker):
             tap.target = Target(staging.rows[:, :, i], staging.slots[:, :, i], staging.half)
         capture = self.capture
         self.shadow = Shadow(self.layout, kv_cache_config.num_blocks, block_size, capture.salt)
-        arena_bytes, kept_bytes = map(self._own_share, (capture.arena_bytes, capture.kept_bytes))
-        shipper = Shipper(self.layout, self.shadow, arena_bytes, capture.address, kept_bytes)
+        arena_bytes, piece_bytes = map(self._own_share, (capture.arena_bytes, capture.piece_bytes))
+        shipper = Shipper(self.layout, self.shadow, arena_bytes, capture.address, piece_bytes)
         if not current_platform.is_cpu():
             for array in (self.shadow.blocks, shipper.arena.rows):
-                touch(array, self._own_share(capture.taken_at_start))
+                touch(array, self._own_share(capture.preallocated_bytes))
         self.tracker = Tracker(shipper, tables, capture.interval)
 
     def compile_or_warm_up_model(self) -> Any:

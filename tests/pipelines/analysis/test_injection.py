@@ -157,5 +157,5 @@ def test_rows_whose_rotation_is_unknown_get_no_score():
     blind = LAYOUT.model_copy(
         update={"heads": replace(HEADS, rotary=None), "rotary_measured": False}
     )
-    assert "rotary probe" in profile().misfit(blind)
+    assert "rotary probe" in profile().layout_mismatch(blind)
     assert readings([example(0, guilty=1)], layout=blind) == [{1: None}]
