@@ -28,13 +28,12 @@ from serving.placement import (
     scaling_options,
 )
 from serving.replica import Replica
-from serving.settings.live_policy import LastEdit
 from serving.settings.model import Settings
 from serving.settings.profiles import choose_profile
 from serving.settings.sources import load_settings
 
 MAX_ONGOING_REQUESTS = 8192  # vLLM does the queueing, and `Limits` the refusing; Serve's is 5
-# Serve replaces an actor after three failed checks in a row. One that is silent has its lifeline.
+# Serve replaces an actor after three failed checks in a row. A silent one ends by its watchdog.
 HEALTH_SECONDS, HEALTH_TIMEOUT_SECONDS, STOP_SECONDS = 2, 60, 5
 START_ATTEMPTS = 20  # Serve's default: a download may fail once
 # glibc would raise these by itself, and then keep the memory of histories that have ended.
@@ -63,8 +62,8 @@ def application(
 ) -> serve.Application:
     connected = ray.is_initialized()
     gpus = int(ray.cluster_resources().get("GPU", 0)) if connected else torch.cuda.device_count()
-    model_gpus, each = divide_gpus(settings, gpus)
-    shared = round(1 - model_gpus, 4) if model_gpus else 0
+    model_gpus, gpu_share = divide_gpus(settings, gpus)
+    shared = round(1 - model_gpus, 4) if model_gpus else 0  # of the model's GPU, for analyzers
     threads = divide_cores(settings)  # Ray would give each actor one
     cpu_threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
 
@@ -90,7 +89,8 @@ def application(
             **options,
         )
 
-    analyzer_gpus, analyzer_env = each, GPU_ANALYZER_ENV if each else CPU_ANALYZER_ENV | cpu_threads
+    analyzer_env = GPU_ANALYZER_ENV if gpu_share else CPU_ANALYZER_ENV | cpu_threads
+    analyzer_gpus = gpu_share
     if model_gpus and settings.tensor_parallel_size > 1:
         model_gpus = settings.tensor_parallel_size
         if shared:  # Ray deals out several GPUs only whole, so the analyzers use the first unasked
@@ -102,15 +102,14 @@ def application(
         analyzer_env,
         **scaling_options(settings.analyzers, settings.max_analyzers, CALLS_PER_ANALYZER),
         request_router_config=RequestRouterConfig(request_router_class=NamedAnalyzerRouter),
-    ).bind(settings.rank, settings.svd_method, each, settings.analyzer_bytes, profile)
+    ).bind(settings.rank, settings.svd_method, gpu_share, settings.analyzer_bytes, profile)
     feedback = settings.feedback_url
     reader = feedback and deployment("Feedback", FeedbackReader, 0, {}).bind(feedback)
     peers = ("Replica", "Analyzer", *["Feedback"] * bool(feedback))
     endpoint = Endpoint(settings.host, settings.metrics_port, settings.scrape_tokens)
-    policy_actor = deployment("Policy", PolicyActor, 0, {}).bind(
-        policy, settings.report_bytes, endpoint, peers
-    )
-    last_edit = LastEdit(uuid4().hex)
+    policy_arguments = policy, settings.report_bytes, endpoint, peers
+    policy_actor = deployment("Policy", PolicyActor, 0, {}).bind(*policy_arguments)
+    edit_key = f"policy/{uuid4().hex}"
     return deployment(
         "Replica",
         Replica,
@@ -118,4 +117,4 @@ def application(
         {} if model_gpus else cpu_threads,
         **scaling_options(settings.replicas, settings.max_replicas, REQUESTS_PER_REPLICA),
         graceful_shutdown_timeout_s=max(settings.drain_seconds, STOP_SECONDS),
-    ).bind(settings, policy, profile, pool, policy_actor, shared, working_folder, last_edit, reader)
+    ).bind(settings, policy, profile, pool, policy_actor, shared, working_folder, edit_key, reader)

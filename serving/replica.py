@@ -21,11 +21,12 @@ from pipelines.actors import metrics, tracing
 from pipelines.actors.calls import for_large_messages
 from pipelines.actors.watchdog import die_if_stalled
 from pipelines.formats.profile import Profile
+from pipelines.formats.snapshot import Layout
 from pipelines.log import logger
 from pipelines.policy.rules import Policy, default_policy
 from pipelines.recording.writer import RecordingWriter, check_folder
 from serving.api.body import BodyReader
-from serving.api.gateway import GENERATING, Gateway
+from serving.api.gateway import Gateway
 from serving.api.inspector import inspector_routes
 from serving.api.keys import Keys
 from serving.api.limits import Limits
@@ -42,7 +43,7 @@ from serving.engine.frontend.watchdog import kill_if_stalled
 from serving.prompts.texts import token_texts
 from serving.relay.recorder import Recorder
 from serving.relay.relay import Relay
-from serving.settings.live_policy import LastEdit, LivePolicy
+from serving.settings.live_policy import LivePolicy
 from serving.settings.model import Settings
 from serving.settings.profiles import check_rules, explain_rules, usable_profile
 from serving.transport.pieces import PIECE_SHARE
@@ -65,15 +66,15 @@ class Replica:
         policy_actor: Any,
         analyzers_share: float,
         working_folder: Path | None,
-        last_edit: LastEdit,
+        edit_key: str,
         _feedback_reader: Any = None,  # Serve starts what is bound to the replica
     ) -> None:
         if working_folder:
             os.chdir(working_folder)
         sys.setswitchinterval(SWITCH_SECONDS)
         with _keeping_serve_log():
-            config = configure(settings, analyzers_share)
-        check_rules(settings, policy, profile, *config.watched)
+            self.settings, self.config = settings, configure(settings, analyzers_share)
+        check_rules(settings, policy, profile, *self.config.watched)
         if settings.record:
             check_folder(settings.record)
         self.tracing = tracing.Tracing()
@@ -82,9 +83,26 @@ class Replica:
         # vLLM measures the GPU's free memory, which an analyzer that is still starting would upset.
         while len(self.relay.analyzers.queues) < (settings.analyzers if analyzers_share else 1):
             await asyncio.sleep(0.1)
+        layout = await self._start_engine()
 
+        # The profile is checked again, now with the weights and just as the analyzers check it.
+        mismatch = profile.layout_mismatch(layout) if profile else None
+        profile = usable_profile(settings, profile, mismatch)
+        policy = policy if settings.policy else default_policy(profile)
+        watched = self.config.layers, self.config.heads
+        self.policy = LivePolicy(policy, settings.policy, *watched, profile, edit_key)
+        self.rules = explain_rules(settings, self.policy.current, profile)
+        if not working_folder:  # on a cluster, where no command may be there to print them
+            logger.warning("%s", self.rules)
+        await self._build_api()
+        self.watchdog = asyncio.create_task(kill_if_stalled(self.engine))
+        self.stall_guard = asyncio.create_task(die_if_stalled(STALL_SECONDS))
+
+    async def _start_engine(self) -> Layout:
+        """Start vLLM, and connect its workers to the relay."""
+        settings, config, relay = self.settings, self.config, self.relay
         with TemporaryDirectory(prefix="headwatch-") as folder:
-            capture = CaptureConfig(
+            self.capture = CaptureConfig(
                 layers=config.layers,
                 heads=config.heads,
                 interval=settings.interval,
@@ -95,65 +113,53 @@ class Replica:
                 folder=Path(folder),
                 biased_layers=config.full_layers if settings.allow_attention_bias else (),
             )
-            layout = self.relay.listen(capture.address, config.ranks)
-            self.engine = await start_engine(config, capture)
-            await layout
-
-        # Again, now that the weights are there, and by the very test that the analyzers apply.
-        if profile and (mismatch := profile.layout_mismatch(layout.result())):
-            profile = usable_profile(settings, profile, mismatch)
-        policy = policy if settings.policy else default_policy(profile)
-        watched = config.layers, config.heads
-        live_policy = LivePolicy(policy, settings.policy, *watched, profile, last_edit)
-        self.rules = explain_rules(settings, live_policy.current, profile)
-        if not working_folder:  # on a cluster, where no command may be there to print them
-            logger.warning("%s", self.rules)
-
-        tokenizer = self.engine.renderer.tokenizer
-        if settings.keep_text and tokenizer:
-            self.relay.texts = partial(token_texts, tokenizer)
+            connecting = relay.listen(self.capture.address, config.ranks)
+            self.engine = await start_engine(config, self.capture)
+            layout = await connecting
+        if settings.keep_text and (tokenizer := self.engine.renderer.tokenizer):
+            relay.texts = partial(token_texts, tokenizer)
         if settings.record:
             writer = RecordingWriter(settings.record.absolute(), settings.record_bytes)
-            self.relay.recorder = Recorder(settings, writer, self.relay.analyzers.merger)
+            relay.recorder = Recorder(settings, writer, relay.analyzers.merger)
+        return layout
 
-        sidecar, model = settings.attention_sidecar_url, config.vllm.model_config
-        sizes = model.get_total_num_hidden_layers(), self.engine.model_config.max_model_len
-        self.attention_support = AttentionSupport(settings, *watched, capture.biased_layers, *sizes)
+    async def _build_api(self) -> None:
+        """vLLM's OpenAI app, with Headwatch's routes beside its own and the gateway before them."""
+        settings, config, relay = self.settings, self.config, self.relay
+        sidecar, model = settings.attention_sidecar_url, self.engine.model_config
+        layers = config.layers, config.heads, self.capture.biased_layers
+        sizes = model.get_total_num_hidden_layers(), model.max_model_len
+        self.attention_support = AttentionSupport(settings, *layers, *sizes)
         on_entry = Fingerprints(sidecar).send if sidecar else lambda *_: None
-        engine = WatchedEngine(
-            self.engine, self.relay, settings.interval, config.think_tags, on_entry
-        )
+        engine = WatchedEngine(self.engine, relay, settings.interval, config.think_tags, on_entry)
         self.api = await build_openai_app(engine, config)
-        self.api.include_router(monitor_routes(self.relay.policy_actor))
+        self.api.include_router(monitor_routes(relay.policy_actor))
         self.api.include_router(inspector_routes())
+        self.engine_facts, *_ = await self.engine.collective_rpc("describe_engine")
+        self.api.add_api_route("/monitor/engine", self.describe)
         declare_fields(self.api)
-        description, *_ = await self.engine.collective_rpc("describe_engine")
-        description |= {"layers": config.layers, "heads": config.heads}
-        description |= {
-            "model": model.served_model_name,
-            "chat": bool(config.args.chat_template or getattr(tokenizer, "chat_template", None)),
-            "keep_text": bool(self.relay.texts),
-            "attention_tokens": settings.offers_attention_tokens,
-        }
-
-        def describe() -> dict[str, Any]:
-            routes = sorted({getattr(route, "path", "") for route in self.api.routes})
-            in_force = {"policy": live_policy.current.hash, "profile": profile and profile.hash}
-            rules = [rule.name for rule in live_policy.current.rules]
-            return description | in_force | {"rules": rules, "routes": routes}
-
-        self.api.add_api_route("/monitor/engine", describe)
-        # Serve, vLLM's metrics and the router each try a request's path on one route after another.
-        self.api.routes.sort(key=lambda route: getattr(route, "path", "") not in GENERATING)
-        # Innermost, so that its refusals get CORS headers too.
         keys = Keys(settings.api_key, settings.operator_key)
-        reader = BodyReader(sizes[1], model.supports_multimodal_inputs)
-        parts = keys, self.limits, reader, live_policy, self.relay, self.tracing.tracer
+        reader = BodyReader(model.max_model_len, model.supports_multimodal_inputs)
+        parts = keys, self.limits, reader, self.policy, relay, self.tracing.tracer
         gateway = Middleware(Gateway, *parts, model.served_model_name, self.attention_support)
-        self.api.user_middleware.append(gateway)
+        self.api.user_middleware.append(gateway)  # innermost, so that refusals get CORS headers
         self.api.middleware_stack = self.api.build_middleware_stack()
-        self.watchdog = asyncio.create_task(kill_if_stalled(self.engine))
-        self.stall_guard = asyncio.create_task(die_if_stalled(STALL_SECONDS))
+
+    def describe(self) -> dict[str, Any]:
+        policy, profile = self.policy.current, self.policy.profile
+        template = getattr(self.engine.renderer.tokenizer, "chat_template", None)
+        return self.engine_facts | {
+            "layers": self.config.layers,
+            "heads": self.config.heads,
+            "model": self.engine.model_config.served_model_name,
+            "chat": bool(self.config.args.chat_template or template),
+            "keep_text": bool(self.relay.texts),
+            "attention_tokens": self.settings.offers_attention_tokens,
+            "policy": policy.hash,
+            "profile": profile and profile.hash,
+            "rules": [rule.name for rule in policy.rules],
+            "routes": sorted({getattr(route, "path", "") for route in self.api.routes}),
+        }
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api

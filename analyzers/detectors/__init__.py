@@ -1,4 +1,1 @@
-"""The signals that are fitted to one model, and so need a profile.
-
-Calibration fits them, and an analyzer runs them.
-"""
+"""The signals that calibration fits to one model, in a profile. An analyzer runs them."""

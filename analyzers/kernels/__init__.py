@@ -1,4 +1,1 @@
-"""The GPU kernels, in Triton and CUDA C++. They run in an analyzer, or in a user's own program.
-
-Each has a plain torch twin, which is its path on the CPU and its reference in tests.
-"""
+"""The GPU kernels of an analyzer or a user's program, each with a twin in torch for the CPU."""

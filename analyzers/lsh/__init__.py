@@ -1,4 +1,1 @@
-"""LSH attention: reads a sample of the keys, found by hashing, and weighs it without bias.
-
-It runs in a user's own program, with transformers. The server does not use it.
-"""
+"""LSH attention, which reads a sample of the keys. It runs in a user's program, not in a server."""

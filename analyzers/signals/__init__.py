@@ -1,4 +1,1 @@
-"""The signals that need no profile. Each module has `SIGNALS` and `measure(windows)`.
-
-They run in an analyzer, on a batch of windows.
-"""
+"""The signals that need no profile, one to a file. An analyzer runs them on batches of windows."""

@@ -1,4 +1,1 @@
-"""The analyzer and the policy actor as Ray Serve deployments, and what all actors need.
-
-That is calls to each other, leases, metrics and traces. Replicas use these too.
-"""
+"""The analyzer and the policy actor as Serve's processes, and what every actor needs from Ray."""

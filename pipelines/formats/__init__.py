@@ -1,4 +1,1 @@
-"""The data that processes exchange or store: snapshots, findings, profiles and attention tokens.
-
-Every kind of process uses it.
-"""
+"""What all the processes exchange or store: snapshots, findings, profiles and attention tokens."""

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import torch
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel
 
 from analyzers.heads import Heads
 
@@ -19,7 +19,6 @@ from analyzers.heads import Heads
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 VERSION = 1
-DTYPES = ("float16", "bfloat16", "float32")
 COLUMNS = pa.schema(
     {
         "sequence": pa.string(),
@@ -40,18 +39,11 @@ class Layout(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """What the rows of a snapshot are. It travels in the schema's metadata."""
 
     model: str
-    dtype: str  # the model's own; Arrow has no bfloat16, so rows travel as bytes
+    dtype: Literal["float16", "bfloat16", "float32"]  # the model's own
     heads: Heads
     rotary: dict[str, Any] | None = None  # the model's `rope_parameters`, already applied
     rotary_measured: bool = True  # if not, `heads.rotary` is unknown and no detector can run
     weights_digest: str | None = None  # identifies the model by its weights, whatever its name
-
-    @field_validator("dtype")
-    @classmethod
-    def _known_dtype(cls, dtype: str) -> str:
-        if dtype not in DTYPES:
-            raise ValueError(f"rows must be one of {', '.join(DTYPES)}, not {dtype}")
-        return dtype
 
     @property
     def torch_dtype(self) -> torch.dtype:

@@ -1,4 +1,1 @@
-"""The policy's rules, and the reports that come of judging findings by them.
-
-Judging runs in the policy actor or in a batch job. The command and the replicas read the file.
-"""
+"""Rules, and the reports that come of applying them in the policy actor or in a batch job."""

@@ -1,4 +1,1 @@
-"""The recording: one Arrow file for each sequence, with its rows and its report.
-
-Replicas write it, and batch jobs and notebooks read it.
-"""
+"""The files of rows and reports that replicas write, and that batch jobs and notebooks read."""

@@ -1,4 +1,1 @@
-"""Attention tokens and biases: a request's options, the response's entries, and the sidecar.
-
-It runs in the replica, except for `feedback`, which is a Serve actor of its own.
-"""
+"""Attention tokens, biases and the sidecar, in the replica. `feedback` is an actor of its own."""

@@ -1,5 +1,1 @@
-"""All contact with vLLM, so that an upgrade of vLLM changes nothing outside this folder.
-
-`frontend` runs in the replica, and `worker` and `cpu` in vLLM's worker process. The modules beside
-them serve both.
-"""
+"""All contact with vLLM: `frontend` runs in the replica, `worker` and `cpu` in vLLM's worker."""

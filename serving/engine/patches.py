@@ -39,14 +39,9 @@ def end_responses(responses: Any, whole: Callable, streamed: Callable) -> None:
     _wrap(responses, "responses_stream_generator", streamed)
 
 
-def validate_model(model: Any, validator: Any) -> None:
-    """For a request's class, which some routes validate themselves."""
-    _replace(model, "__pydantic_validator__", validator)
-
-
-def validate_route(adapter: Any, validator: Any) -> None:
-    """For the adapter with which FastAPI validates a route's body."""
-    _replace(adapter, "validator", validator)
+def replace_validator(owner: Any, validator: Any) -> None:
+    """`owner` is a request's class, or the adapter with which FastAPI validates a route's body."""
+    _replace(owner, "__pydantic_validator__" if isinstance(owner, type) else "validator", validator)
 
 
 # In the worker.

@@ -1,4 +1,1 @@
-"""Captures queries and keys without a server, for notebooks and for calibration.
-
-The engine runs inside one ordinary process, with no Ray.
-"""
+"""Captures Q and K for notebooks and calibration, in one ordinary process with no server."""

@@ -1,4 +1,1 @@
-"""Works out which tokens of a prompt are untrusted, and which characters they came from.
-
-It runs wherever a prompt is rendered: in the replica, and in the offline engine.
-"""
+"""Works out which tokens of a prompt are untrusted, in the replica or in the offline engine."""

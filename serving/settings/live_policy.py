@@ -14,23 +14,6 @@ from pipelines.policy.rules import Policy
 POLL_SECONDS = 1
 
 
-class LastEdit:
-    """The last valid edit, for a replica that starts while the file is invalid.
-
-    It is kept in Ray's own store, which outlives every actor of the application.
-    """
-
-    def __init__(self, application_id: str) -> None:
-        self.key = f"policy/{application_id}"
-
-    def get(self) -> Policy | None:
-        text = load_value(self.key)
-        return Policy.model_validate_json(text) if text else None
-
-    def put(self, policy: Policy) -> None:
-        store_value(self.key, policy.model_dump_json())
-
-
 @dataclass
 class LivePolicy:
     """It polls: Kubernetes updates a mounted file by moving links, which file watchers miss."""
@@ -40,10 +23,11 @@ class LivePolicy:
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     profile: Profile | None
-    last_edit: LastEdit
+    edit_key: str  # in Ray's store: the last valid edit, in case the file is invalid at a start
 
     def __post_init__(self) -> None:
-        self.current = self.last_edit.get() or self.current
+        if last_edit := load_value(self.edit_key):
+            self.current = Policy.model_validate_json(last_edit)
         self.current.prepare(self.layers, self.heads, self.profile)
         if self.path:
             self._apply(reading := self._read(self.path))
@@ -65,7 +49,7 @@ class LivePolicy:
             logger.warning("Policy %s stays in force: %s", self.current.hash, reading)
         elif reading.hash != self.current.hash:
             self.current = reading
-            self.last_edit.put(reading)
+            store_value(self.edit_key, reading.model_dump_json())
             facts = reading.hash, reading.mode, len(reading.rules)
             logger.warning("Policy %s is in force, in %s mode; its rules: %d", *facts)
 

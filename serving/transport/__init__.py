@@ -1,4 +1,1 @@
-"""How rows pass from vLLM's workers to their replica: shared memory, and messages about it.
-
-The workers and the replica each run one end.
-"""
+"""How rows pass from vLLM's worker process to the replica. Each of the two runs one end."""

@@ -19,15 +19,9 @@ def gather_block_table(table: Tensor, output: Tensor, slots: Tensor, *_: object)
 
 
 def compute_slot_mapping(
-    table: Tensor,
-    mapping: Tensor,
-    slots: Tensor,
-    starts: Tensor,
-    positions: Tensor,
-    block_size: int,
-    enabled: bool,
-    padding: int,
-) -> None:
+    table: Tensor, mapping: Tensor, slots: Tensor, starts: Tensor, positions: Tensor,
+    block_size: int, enabled: bool, padding: int,
+) -> None:  # fmt: skip
     mapping.fill_(padding)
     if enabled:
         owners = _tokens(slots, starts)[0]
@@ -37,14 +31,9 @@ def compute_slot_mapping(
 
 
 def prepare_prefill_inputs(
-    input_ids: Tensor,
-    _next_for_drafting: Tensor,
-    slots: Tensor,
-    starts: Tensor,
-    token_ids: Tensor,
-    _prefill_lengths: Tensor,
-    computed: Tensor,
-) -> None:
+    input_ids: Tensor, _next_for_drafting: Tensor, slots: Tensor, starts: Tensor,
+    token_ids: Tensor, _prefill_lengths: Tensor, computed: Tensor,
+) -> None:  # fmt: skip
     owners, offsets = _tokens(slots, starts)
     input_ids[: len(owners)] = token_ids[owners, computed[owners] + offsets]
 
@@ -59,14 +48,9 @@ def prepare_pos_seq_lens(
 
 
 def combine_sampled_and_draft_tokens(
-    input_ids: Tensor,
-    slots: Tensor,
-    last_sampled: Tensor,
-    starts: Tensor,
-    lengths: Tensor,
-    prefill_lengths: Tensor,
-    *_: object,
-) -> Tensor:
+    input_ids: Tensor, slots: Tensor, last_sampled: Tensor, starts: Tensor,
+    lengths: Tensor, prefill_lengths: Tensor, *_: object,
+) -> Tensor:  # fmt: skip
     """Put each decoding request's last token in place. Returns the tokens to take logits at."""
     last = starts[1 : len(slots) + 1].long() - 1
     decoding = lengths > prefill_lengths[slots]
@@ -75,17 +59,10 @@ def combine_sampled_and_draft_tokens(
 
 
 def post_update(
-    slots: Tensor,
-    computed: Tensor,
-    last_sampled: Tensor,
-    counts: Tensor | None,
-    sampled: Tensor,
-    num_sampled: Tensor,
-    num_rejected: Tensor,
-    starts: Tensor,
-    token_ids: Tensor,
-    totals: Tensor,
-) -> None:
+    slots: Tensor, computed: Tensor, last_sampled: Tensor, counts: Tensor | None,
+    sampled: Tensor, num_sampled: Tensor, num_rejected: Tensor,
+    starts: Tensor, token_ids: Tensor, totals: Tensor,
+) -> None:  # fmt: skip
     computed[slots] += starts[: len(slots) + 1].diff() - num_rejected
     slots, tokens = slots[num_sampled > 0], sampled[num_sampled > 0, 0]
     last_sampled.view(-1)[slots] = tokens.to(last_sampled.dtype)
@@ -104,14 +81,9 @@ def get_prompt_logprobs_token_ids(
 
 
 def gumbel_sample(
-    logits: Tensor,
-    slots: Tensor,
-    temperatures: Tensor,
-    seeds: Tensor,
-    positions: Tensor,
-    apply_temperature: bool,
-    *_: object,
-) -> Tensor:
+    logits: Tensor, slots: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor,
+    apply_temperature: bool, *_: object,
+) -> Tensor:  # fmt: skip
     """The noise depends on a request's seed and position alone, never on its batch."""
     tokens = logits.argmax(-1)
     for row in temperatures[slots].nonzero().view(-1).tolist():
@@ -125,20 +97,12 @@ def gumbel_sample(
 
 
 def apply_logit_bias(
-    logits: Tensor,
-    slots: Tensor,
-    positions: Tensor,
-    num_allowed: Tensor,
-    allowed_ids: Tensor,
-    num_biased: Tensor,
-    biased_ids: Tensor,
-    biases: Tensor,
-    min_lengths: Tensor,
-    num_stops: Tensor,
-    may_restore: Tensor,
-    stop_ids: Tensor,
+    logits: Tensor, slots: Tensor, positions: Tensor,
+    num_allowed: Tensor, allowed_ids: Tensor,
+    num_biased: Tensor, biased_ids: Tensor, biases: Tensor,
+    min_lengths: Tensor, num_stops: Tensor, may_restore: Tensor, stop_ids: Tensor,
     _any_may_restore: bool,
-) -> None:
+) -> None:  # fmt: skip
     for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
         if len(allowed := allowed_ids[slot, : num_allowed[slot]]):
             kept = row[allowed]

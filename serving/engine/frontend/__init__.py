@@ -1,4 +1,1 @@
-"""vLLM's frontend: its OpenAI app, the wrapper around `generate`, and the tokens that are held.
-
-It runs in the replica.
-"""
+"""vLLM in the replica: its OpenAI app, the wrapper around `generate`, and the held tokens."""

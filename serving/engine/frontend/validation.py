@@ -33,14 +33,14 @@ def check_sampling(params: Any, max_length: int) -> None:
 def tighten_models() -> None:
     """Call this before the app is built. Some routes validate these two themselves."""
     for model in (ChatCompletionRequest, CompletionRequest):
-        patches.validate_model(model, _tightened(model.__pydantic_core_schema__, model.__name__))
+        patches.replace_validator(model, _tightened(model.__pydantic_core_schema__, model.__name__))
 
 
 def tighten_routes(app: FastAPI) -> None:
     for route in app.routes:
         if field := getattr(route, "body_field", None):
             adapter = field._type_adapter
-            patches.validate_route(adapter, _tightened(adapter.core_schema, "body"))
+            patches.replace_validator(adapter, _tightened(adapter.core_schema, "body"))
 
 
 def _tightened(schema: Any, title: str) -> SchemaValidator:

@@ -1,4 +1,1 @@
-"""Captures Q and K from the model, keeps them in the shadow cache, and ships them to the replica.
-
-It runs in vLLM's worker process, one for each tensor-parallel rank.
-"""
+"""In vLLM's worker process: taps Q and K, keeps the shadow cache, and ships rows to the replica."""

@@ -87,34 +87,14 @@ def redo_rows_triton(
 
 @triton.jit
 def _redo_rows(
-    output: tl.tensor,
-    query: tl.tensor,
-    cache: tl.tensor,
-    table: tl.tensor,
-    jobs: tl.tensor,
-    span: tl.tensor,
-    slopes: tl.tensor,
-    sinks: tl.tensor,
-    o_token_stride: int,
-    o_head_stride: int,
-    q_token_stride: int,
-    q_head_stride: int,
-    page_stride: int,
-    key_head_stride: int,
-    slot_stride: int,
-    table_stride: int,
-    scale: float,
-    SOFT_CAP: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
-    GROUP: tl.constexpr,
-    D: tl.constexpr,
-    DV: tl.constexpr,
-    BLOCK_G: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_DV: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
+    output: tl.tensor, query: tl.tensor, cache: tl.tensor, table: tl.tensor,
+    jobs: tl.tensor, span: tl.tensor, slopes: tl.tensor, sinks: tl.tensor,
+    o_token_stride: int, o_head_stride: int, q_token_stride: int, q_head_stride: int,
+    page_stride: int, key_head_stride: int, slot_stride: int, table_stride: int, scale: float,
+    SOFT_CAP: tl.constexpr, BLOCK_SIZE: tl.constexpr, PAGE: tl.constexpr,
+    GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     key_head = tl.program_id(1).to(tl.int64)
     heads, real = key_head * GROUP + tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_G) < GROUP
     dims, value_dims = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_DV)[None, :]

@@ -78,28 +78,13 @@ def write_rows_triton(
 
 @triton.jit
 def _write_rows(
-    staged_rows: tl.tensor,
-    staged_slots: tl.tensor,
-    which_half: tl.tensor,
-    slots: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
-    heads: tl.tensor,
-    row_half_stride: int,
-    row_token_stride: int,
-    slot_half_stride: int,
-    slot_token_stride: int,
-    q_token_stride: int,
-    q_head_stride: int,
-    q_dim_stride: int,
-    k_token_stride: int,
-    k_head_stride: int,
-    k_dim_stride: int,
-    QUERIES: tl.constexpr,
-    HEADS: tl.constexpr,
-    D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
+    staged_rows: tl.tensor, staged_slots: tl.tensor, which_half: tl.tensor,
+    slots: tl.tensor, query: tl.tensor, key: tl.tensor, heads: tl.tensor,
+    row_half_stride: int, row_token_stride: int, slot_half_stride: int, slot_token_stride: int,
+    q_token_stride: int, q_head_stride: int, q_dim_stride: int,
+    k_token_stride: int, k_head_stride: int, k_dim_stride: int,
+    QUERIES: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     half = tl.load(which_half).to(tl.int64)

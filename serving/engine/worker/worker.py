@@ -3,7 +3,7 @@
 import logging
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.platforms import current_platform
@@ -65,7 +65,7 @@ class CapturingWorker(Worker):
         heads = describe(self.watched, self.capture.layers, own, count * ranks // key_count)
         self.layout = Layout(
             model=self.model_config.model,
-            dtype=str(self.model_config.dtype).removeprefix("torch."),
+            dtype=cast(Any, str(self.model_config.dtype).removeprefix("torch.")),
             heads=replace(heads, rotary=rotary),
             rotary=getattr(self.model_config.hf_text_config, "rope_parameters", None),
             rotary_measured=measured,

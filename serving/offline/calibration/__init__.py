@@ -1,5 +1,1 @@
-"""Fits the detectors to a model on labelled rows, and scores them.
-
-It runs in the process of `headwatch calibrate` or `headwatch eval`. A row here is one labelled
-example (`rows`), which goes through the engine (`examples`) and then to `fit` or `evaluate`.
-"""
+"""Fits and scores the detectors on labelled rows, in the process of `calibrate` or `eval`."""

@@ -1,13 +1,14 @@
 """Which policy a server starts with, what it says of it, and which edits it takes."""
 
 import asyncio
-from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 
 from pipelines.formats.profile import shipped_profile
 from pipelines.policy.file import load_policy
 from pipelines.policy.rules import Policy, default_policy
+from serving.settings import live_policy
 from serving.settings.live_policy import LivePolicy
 from serving.settings.model import Settings
 from serving.settings.profiles import explain_rules
@@ -23,8 +24,8 @@ rules:
 
 def in_force_after(edit, path):
     async def start():
-        last_edit = SimpleNamespace(get=lambda: None, put=lambda _: None)
-        return LivePolicy(first, path, (0,), (0,), None, last_edit).current
+        with patch.multiple(live_policy, load_value={}.get, store_value=Mock()):
+            return LivePolicy(first, path, (0,), (0,), None, "key").current
 
     path.write_text(WHOLE)
     first = load_policy(path)
