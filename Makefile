@@ -32,7 +32,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 models: setup
-	@$(BIN)/python tests/models.py
+	@$(BIN)/python tests/support/models.py
 
 # Programs for the tests of k8s/ and of S3, which are skipped without them.
 tools: $(TOOLS)

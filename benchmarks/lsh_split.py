@@ -11,9 +11,9 @@ import gc
 from functools import partial
 
 import torch
+from common.results import add_json_flag, finish, seconds, spread
+from common.shape import DEVICE
 from random_weights import random_model
-from results import add_json_flag, finish, seconds, spread
-from shape import DEVICE
 from tqdm import trange
 from transformers import Cache, DynamicCache, PreTrainedModel
 

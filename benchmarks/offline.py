@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-from results import add_json_flag, finish
+from common.results import add_json_flag, finish
 
 
 def memory(process: psutil.Process) -> int:

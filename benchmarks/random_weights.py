@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 import torch
+from common.shape import DEVICE
 from safetensors.torch import save_model
-from shape import DEVICE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 

@@ -15,7 +15,7 @@ from collections import Counter
 
 import aiohttp
 import psutil
-from load import HEADWATCH, TOKENS, scrape_when_idle, server
+from common.load import HEADWATCH, TOKENS, scrape_when_idle, server
 from tqdm import tqdm
 
 from serving.embedded.ports import free_ports

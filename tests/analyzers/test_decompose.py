@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from analyzers import singular_values, svd
 from analyzers.kernels.eigenvalues import top_eigenvalues
 from analyzers.kernels.gram import JITTER, gram_factor, gram_matrix
-from tests.oracle import Oracle, exact_singular_values
+from tests.support.oracle import Oracle, exact_singular_values
 
 METHODS = ["gram", "randomized", "lanczos"]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]

@@ -14,8 +14,8 @@ import yaml
 
 from serving.embedded.environment import prepare_environment
 from serving.embedded.ports import free_ports
-from tests.harness import START_SECONDS, Client, wait_until
 from tests.k8s.tools import find, groups, running
+from tests.support.harness import START_SECONDS, Client, wait_until
 
 RAY = str(Path(sys.executable).with_name("ray"))
 VARIANT = "overlays/cpu"

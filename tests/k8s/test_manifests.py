@@ -17,8 +17,8 @@ from serving.app import GPU_ANALYZER_ENV
 from serving.embedded.ports import free_ports
 from serving.placement import NODE_GROUPS, divide_gpus
 from serving.settings.sources import load_settings
-from tests.harness import wait_until
 from tests.k8s.tools import K8S, ROOT, VARIANTS, built, find, groups, running, tool
+from tests.support.harness import wait_until
 
 KUBERAY = ROOT.parent / "shared" / "kuberay" / "ray.io_rayservices.yaml.gz"
 

@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from serving.embedded.ports import free_ports
-from tests.harness import SMOL, wait_until
 from tests.k8s.cluster import SECRETS, VARIANT, deployed
 from tests.k8s.tools import find, groups, running, tool
-from tests.system.load import load
+from tests.support.harness import SMOL, wait_until
+from tests.support.load import load
 
 QUESTION = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 40}
 SCORES = "headwatch_signal_injection_score_count"

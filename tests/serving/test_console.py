@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from serving import console
 from serving.console import StartLog, progress
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 ENGINE = "(EngineCore pid=7) ERROR 01-01 [core.py:1] "
 # As vLLM has it for a checkpoint's shards. CUDA graphs and downloads have tqdm's own.

@@ -18,9 +18,9 @@ from serving.api.fields import RequestFields
 from serving.api.limits import MAX_REQUEST_SEQUENCES
 from serving.api.span import SAMPLING
 from serving.attention.options import AttentionFields
-from tests.harness import HEADWATCH, SMOL, serving, wait_until
-from tests.system.collector import Collector
-from tests.system.load import send_unread
+from tests.support.collector import Collector
+from tests.support.harness import HEADWATCH, SMOL, serving, wait_until
+from tests.support.load import send_unread
 
 POLICY = """
 rules:

@@ -12,9 +12,9 @@ import torch
 import zmq
 
 from serving.embedded.ports import reserve_port
-from tests.harness import save_tiny_model, serving, wait_until
-from tests.oracle import Oracle, assert_report_matches
-from tests.system.entries_oracle import assert_entries_match
+from tests.support.entries_oracle import assert_entries_match
+from tests.support.harness import save_tiny_model, serving, wait_until
+from tests.support.oracle import Oracle, assert_report_matches
 
 THINK, END, LAYERS, INTERVAL = 500, 501, (1, 2, 3), 4
 FLAGS = [

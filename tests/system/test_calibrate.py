@@ -13,8 +13,8 @@ from serving.cli.arguments import parse
 from serving.cli.calibrate import calibrate
 from serving.offline.calibration.generated import generate_rows
 from serving.offline.calibration.recall import guarded
-from tests.harness import HEADWATCH
-from tests.models import DISTILGPT2
+from tests.support.harness import HEADWATCH
+from tests.support.models import DISTILGPT2
 
 SIGNAL = "injection.score"
 FITTED, UNSEEN = 100, 80  # rows

@@ -19,11 +19,11 @@ from examples import demo
 from pipelines.formats.profile import shipped_profile
 from pipelines.policy.file import load_policy
 from pipelines.policy.rules import Policy
-from tests.harness import HEADWATCH, SMOL, frozen, serving, wait_until
-from tests.oracle import Oracle
-from tests.system.collector import Collector
-from tests.system.load import load
-from tests.system.odd import ROUTES, odd_requests
+from tests.support.collector import Collector
+from tests.support.harness import HEADWATCH, SMOL, frozen, serving, wait_until
+from tests.support.load import load
+from tests.support.odd import ROUTES, odd_requests
+from tests.support.oracle import Oracle
 
 API_KEY, OPERATOR_KEY = "api-5f1c09", "operator-77d2b3"
 SECOND_KEY, SCRAPE_TOKEN = "api-90ab11", "scrape-3c4d5e"

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from examples import demo
-from tests.harness import GPT2, SMOL, save_tiny_model, serving
-from tests.oracle import Oracle, assert_report_matches
+from tests.support.harness import GPT2, SMOL, save_tiny_model, serving
+from tests.support.oracle import Oracle, assert_report_matches
 
 INTERVAL = 8
 CHUNK = 64  # tokens that the engine takes in one step

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from tests.harness import (
+from tests.support.collector import Collector
+from tests.support.harness import (
     POISON,
     START_SECONDS,
     frozen,
@@ -17,9 +18,8 @@ from tests.harness import (
     serving,
     wait_until,
 )
-from tests.oracle import Oracle, assert_report_matches
-from tests.system.collector import Collector
-from tests.system.load import load, prompt, send_unread
+from tests.support.load import load, prompt, send_unread
+from tests.support.oracle import Oracle, assert_report_matches
 
 FLAGS = ["--dtype=float32", "--interval=8", "--kv-cache-memory-bytes=100000000"]
 ROW_BYTES = 3 * 6 * 64 * 4

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from pipelines import read_recording
 from pipelines.batch.rerun import Rerun
-from tests.harness import SMOL, serving, wait_until
+from tests.support.harness import SMOL, serving, wait_until
 
 KEY = "operator-3c1e"
 POLICY = """

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from serving.embedded.ports import free_ports
-from tests.harness import (
+from tests.support.harness import (
     ASCII,
     HEADWATCH,
     START_SECONDS,
@@ -25,7 +25,7 @@ from tests.harness import (
     sliding_config,
     wait_until,
 )
-from tests.oracle import Oracle, exact_singular_values
+from tests.support.oracle import Oracle, exact_singular_values
 
 ROOT = Path(__file__).parents[2]
 SVD_LINE = re.compile(

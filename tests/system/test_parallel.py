@@ -21,9 +21,9 @@ from analyzers.heads import Heads
 from pipelines import read_recording
 from pipelines.formats.snapshot import Layout, as_buffer
 from serving.transport.ranks import RankMerger, RankRows
-from tests.harness import SHAPE, frozen, save_tiny_model, serving, wait_until
-from tests.oracle import Oracle, assert_report_matches, assert_rows_match
-from tests.system.entries_oracle import assert_entries_match
+from tests.support.entries_oracle import assert_entries_match
+from tests.support.harness import SHAPE, frozen, save_tiny_model, serving, wait_until
+from tests.support.oracle import Oracle, assert_report_matches, assert_rows_match
 
 LAYERS, HEADS, WINDOW = (0, 3), (0, 1, 3), 12
 FLAGS = [

@@ -18,9 +18,9 @@ import serving as library
 from pipelines import read_recording
 from pipelines.errors import UserError
 from serving.embedded.ports import free_ports
-from tests.harness import HEADWATCH, POISON, save_tiny_model, serving, wait_until
 from tests.k8s.tools import running, tool
-from tests.oracle import Oracle, assert_report_matches, assert_rows_match
+from tests.support.harness import HEADWATCH, POISON, save_tiny_model, serving, wait_until
+from tests.support.oracle import Oracle, assert_report_matches, assert_rows_match
 
 LAYERS, HEADS, INTERVAL, CHUNK = (1, 3), (0, 1, 3), 4, 64
 FLAGS = [

@@ -25,7 +25,7 @@ from analyzers.lsh.cache import lsh_attention_forward
 from pipelines.errors import UserError
 from serving.cli.arguments import parse
 from serving.cli.tune_lsh import read_text, tune
-from tests.harness import HEADWATCH, SHAPE, SMOL, save_tiny_model
+from tests.support.harness import HEADWATCH, SHAPE, SMOL, save_tiny_model
 
 LAYERS = (7, 15, 22, 29)
 

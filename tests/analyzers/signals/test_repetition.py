@@ -14,8 +14,8 @@ from analyzers.windows import History, Windows
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.snapshot import Layout, Segment, as_buffer, encode
 from pipelines.policy.rules import Policy
-from tests.oracle import Oracle
 from tests.pipelines.rig import new_report
+from tests.support.oracle import Oracle
 
 GPT2 = "openai-community/gpt2"
 HEADS = Heads((0,), (0,), (0,), 8, (1.0,))

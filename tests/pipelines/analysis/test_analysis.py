@@ -14,8 +14,8 @@ from analyzers.signals import repetition
 from pipelines.analysis import analysis as analysis_module
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.snapshot import Layout, Segment, as_buffer, encode
-from tests.oracle import Oracle, assert_report_matches
 from tests.pipelines.rig import capture, checked_report, segments_of, shuffled_snapshots
+from tests.support.oracle import Oracle, assert_report_matches
 
 HEADS = Heads((3, 7), (0, 1, 5), (0, 0, 2), 16, scales=(0.25, 0.25))
 LAYOUT = Layout(model="made-up", dtype="float32", heads=HEADS)

@@ -14,8 +14,8 @@ from pipelines.errors import UserError
 from pipelines.formats import profile as profiles
 from pipelines.formats.identity import weights_digest
 from pipelines.formats.profile import load_profile, shipped_profile, threshold
-from tests.models import GPT2, SMOL
 from tests.pipelines.planted import SIGNAL, example, profile
+from tests.support.models import GPT2, SMOL
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 

@@ -7,8 +7,8 @@ from pipelines.errors import UserError
 from pipelines.formats.profile import shipped_profile
 from pipelines.policy.file import load_policy
 from pipelines.policy.rules import Policy, Rule
-from tests.models import SMOL
 from tests.pipelines.rig import make_finding
+from tests.support.models import SMOL
 
 ROOT = Path(__file__).parents[3]
 

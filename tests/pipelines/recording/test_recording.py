@@ -27,8 +27,8 @@ from pipelines.recording import writer
 from pipelines.recording.file import Header, RecordedSequence, Trailer, Unreadable, read_sequence
 from pipelines.recording.folder import Folder
 from pipelines.recording.writer import PartialFile, RecordingWriter
-from tests.oracle import exact_singular_values
 from tests.pipelines.rig import as_json, new_report, segments_of
+from tests.support.oracle import exact_singular_values
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "recording-v1"
 HEADS = Heads((3, 7), (0, 1, 5), (0, 0, 2), 8, (0.35, 0.35))

@@ -7,7 +7,7 @@ import pytest
 from serving.api import body
 from serving.api.body import BodyReader
 from serving.refusal import Refusal
-from tests.system.odd import SCHEMA, TURN, nested
+from tests.support.odd import SCHEMA, TURN, nested
 
 READER = BodyReader(max_length=8192, takes_media=False)
 ROUTE = "/v1/completions"

@@ -23,8 +23,8 @@ from serving.engine.cpu.attention import TorchAttention, TorchAttentionBackend
 from serving.engine.worker.layers import describe
 from serving.settings.model import Settings
 from serving.settings.vllm_flags import VLLM_FLAGS
-from tests.harness import SHAPE, save_tiny_model, sliding_config
-from tests.oracle import Oracle
+from tests.support.harness import SHAPE, save_tiny_model, sliding_config
+from tests.support.oracle import Oracle
 
 
 @pytest.fixture(scope="module")

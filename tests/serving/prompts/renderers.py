@@ -25,8 +25,8 @@ from serving.engine.config import configure
 from serving.engine.frontend.rendering import MARKS, Rendering
 from serving.prompts.untrusted import DEFAULT_ROLES, Span, Trust
 from serving.settings.model import Settings
-from tests.harness import SHAPE
-from tests.models import SMOL, SMOL3
+from tests.support.harness import SHAPE
+from tests.support.models import SMOL, SMOL3
 
 MISTRAL = Path(mistral_common.__file__).with_name("data")
 MISTRALS = {

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
 from serving.prompts.texts import token_texts
-from tests.models import GPT2
+from tests.support.models import GPT2
 
 
 @pytest.mark.parametrize("text", ["a 🦀 crab, 螃蟹", "\ufffd" * 300 + " and on", "ends in \ufffd"])

@@ -12,7 +12,7 @@ from serving.settings import live_policy
 from serving.settings.live_policy import LivePolicy
 from serving.settings.model import Settings
 from serving.settings.profiles import explain_rules
-from tests.models import SMOL
+from tests.support.models import SMOL
 
 WHOLE = """# Ours.
 version: 1

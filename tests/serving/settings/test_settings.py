@@ -16,7 +16,7 @@ from serving.placement import check_machine, divide_cores, divide_gpus
 from serving.settings.model import DEFAULT_MODEL, Settings
 from serving.settings.selection import choose
 from serving.settings.sources import load_settings
-from tests.harness import ASCII, HEADWATCH
+from tests.support.harness import ASCII, HEADWATCH
 
 
 def headwatch(*arguments, **env):

@@ -11,7 +11,7 @@ from pipelines.formats.snapshot import Layout
 from serving.engine.capture import TAG
 from serving.engine.frontend.server import start_engine
 from serving.transport import ranks
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

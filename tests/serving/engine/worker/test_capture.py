@@ -16,9 +16,9 @@ from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure
 from serving.engine.worker.tap import Target, write_rows_torch, write_rows_triton
 from serving.settings.model import Settings
-from tests.harness import save_tiny_model
-from tests.oracle import Oracle
 from tests.serving.engine.worker.bare_engine import DEVICES, run_load
+from tests.support.harness import save_tiny_model
+from tests.support.oracle import Oracle
 
 LAYERS, HEADS, KEY_HEADS = (0, 3), (0, 2, 3), (0, 1)
 FLAGS = (

@@ -18,15 +18,15 @@ from analyzers import singular_values
 from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure
 from serving.settings.model import Settings
-from tests.harness import SHAPE, save_tiny_model
-from tests.oracle import Oracle, exact_singular_values
 from tests.serving.engine.worker.bare_engine import DEVICES, run_load
+from tests.support.harness import SHAPE, save_tiny_model
+from tests.support.oracle import Oracle, exact_singular_values
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LINEAR_SHAPE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 LINEAR_SHAPE |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 # A model whose rotary embedding cannot be measured is still watched.
-BLIND_PROBE = "--worker-extension-cls=tests.system.blind_probe.Extension"
+BLIND_PROBE = "--worker-extension-cls=tests.support.blind_probe.Extension"
 
 
 class Case(NamedTuple):

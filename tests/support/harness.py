@@ -22,7 +22,7 @@ from transformers import (
 )
 
 from serving.embedded.ports import free_ports
-from tests.models import GPT2, SMOL  # noqa: F401
+from tests.support.models import GPT2, SMOL  # noqa: F401
 
 HEADWATCH = str(Path(sys.executable).with_name("headwatch"))
 START_SECONDS = 600

@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
 from serving.embedded.ports import free_ports
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 
 @dataclass

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import httpx
-from load import Load, Run, drive
-from results import spread
 
+from common.load import Load, Run, drive
+from common.results import spread
 from pipelines.policy.file import load_policy
 
 NO_RULES = "rules: []"

@@ -1,0 +1,1 @@
+"""What the benchmarks share: loads to send, the 8B shape, and how results are printed."""
