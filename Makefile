@@ -7,7 +7,7 @@ INSTALLED := .venv/installed-$(firstword $(shell (pwd -P; cat pyproject.toml con
 TOOLS := .venv/tools/installed-$(firstword $(shell cksum tests/k8s/install_tools.sh))
 export UV_PYTHON_DOWNLOADS := never
 
-.PHONY: setup serve demo test test-gpu lint models tools pin
+.PHONY: setup serve demo test test-quick test-gpu lint models tools pin
 
 setup: $(INSTALLED)
 
@@ -20,7 +20,12 @@ demo: setup
 # On the CPU: several servers run at once, and each would want a GPU of its own.
 test: models
 	CUDA_VISIBLE_DEVICES=-1 OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 \
-		$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+		$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+# It starts no server and no engine.
+test-quick:
+	@$(MAKE) --no-print-directory test \
+		ARGS="--ignore=tests/system --ignore=tests/k8s -m 'not slow and not gpu' $(ARGS)"
 
 test-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu $(ARGS)

@@ -1,24 +1,32 @@
-import os
-
 import pytest
-import torch
 
-# The engines that tests start themselves must stay on this machine, as those of `headwatch` do.
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
-)
+from serving.embedded.environment import keep_vllm_local
+from serving.garbage import pause_while_importing
 
-# These take minutes each. Started first, they leave the processes short files to end together on.
-LONGEST = ["faults", "launch", "attention", "calibrate", "service", "exactness", "parallel"]
-LONGEST += ["record", "enforce", "inspector", "api", "models", "lsh", "lsh_models"]
-LONGEST += ["untrusted", "capture"]
+pause_while_importing()
+keep_vllm_local()  # the engines that tests start themselves, as those of `headwatch` are
+
+# The files and folders that take minutes. Started first, and the longest first, they leave short
+# ones for the processes to end together on. Files that share a server run in this order too.
+LONGEST = ["test_attention", "test_faults", "test_inspector", "test_enforce", "test_launch"]
+LONGEST += ["test_exactness", "test_api", "test_record", "test_calibrate", "test_service"]
+LONGEST += ["test_parallel", "test_models", "test_lsh", "test_untrusted", "test_capture"]
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    places = {name: place for place, name in enumerate(LONGEST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    for item in items:
+        # One process runs a whole file, or a whole package whose files share a server.
+        shares = item.path.with_name("__init__.py").exists()
+        item.add_marker(
+            pytest.mark.xdist_group(item.path.parent.name if shares else item.path.stem)
+        )
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

@@ -45,11 +45,13 @@ SHAPE = {
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 
 
-def wait_until(condition, seconds=60, every=0.1):
-    deadline = time.monotonic() + seconds
+def wait_until(condition, seconds=60, every=0.05):
+    """It asks less often as time passes, since a scrape or a list of processes is not cheap."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(every)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never came true"
+        time.sleep(max(every, min(waited / 8, 0.5)))
     return result
 
 

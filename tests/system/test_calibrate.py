@@ -1,14 +1,18 @@
 """`headwatch calibrate` and `eval` as commands, on distilgpt2, which has no chat template."""
 
 import json
+import os
 import re
 import subprocess
+import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from pipelines.errors import UserError
 from pipelines.formats.profile import HELD_OUT, Profile, load_profile
+from serving.cli import main
 from serving.cli.arguments import parse
 from serving.cli.calibrate import calibrate
 from serving.offline.calibration.generated import generate_rows
@@ -42,6 +46,21 @@ def headwatch(folder, *words, status=0):
     return result
 
 
+@pytest.fixture
+def in_process(folder, monkeypatch, capsys):
+    """The same command without a new process's imports, for rows that are in the cache."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(main, "on_stop", lambda _: None)
+
+    def run(*words, status=0):
+        monkeypatch.setattr(sys, "argv", ["headwatch", words[0], *FLAGS, *words[1:]])
+        with patch.dict(os.environ):
+            assert main.main() == status, capsys.readouterr().err
+        return subprocess.CompletedProcess(words, status, *capsys.readouterr())
+
+    return run
+
+
 @pytest.fixture(scope="module")
 def profile(folder):
     result = headwatch(folder, "calibrate", f"--generated={FITTED}", "--out=fitted")
@@ -66,7 +85,7 @@ def test_a_profile_without_data_names_its_model_and_finds_unseen_attacks(folder,
     assert (folder / "roc.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_refit_that_ends_detection_is_refused_and_writes_nothing(folder, profile):
+def test_a_refit_that_ends_detection_is_refused_and_writes_nothing(folder, profile, in_process):
     # So few rows make a weak detector. A low threshold gives it attacks to lose.
     arrays = profile.arrays | {f"{SIGNAL}/{HELD_OUT}": np.full(19, 0.1)}
     arrays.pop("ungrounded.score/attacks", None)  # as in version 1; this one is quick to fit
@@ -74,7 +93,7 @@ def test_a_refit_that_ends_detection_is_refused_and_writes_nothing(folder, profi
     old.save(folder / "old")
     files = {path: path.read_bytes() for path in (folder / "old").iterdir()}
     words = "calibrate", "tickets.jsonl", f"--generated={FITTED}", "--out=old"
-    result = headwatch(folder, *words, status=2)
+    result = in_process(*words, status=2)
     assert {path: path.read_bytes() for path in (folder / "old").iterdir()} == files
     message = result.stderr.splitlines()[-1]
     assert re.match(f"headwatch: nothing was written, as {SIGNAL} would catch .*--force", message)
@@ -93,9 +112,9 @@ def test_a_profile_that_cannot_be_compared_is_not_replaced(folder):
         calibrate(parse(["calibrate", *FLAGS, "--generated=0", f"--out={folder / 'newer'}"]))
 
 
-def test_harmless_rows_alone_refit_the_thresholds_and_no_weight(folder, profile):
+def test_harmless_rows_alone_refit_the_thresholds_and_no_weight(folder, profile, in_process):
     words = "calibrate", "tickets.jsonl", "--profile=fitted", "--out=refitted", "--generated=0"
-    headwatch(folder, *words, "--force")
+    in_process(*words, "--force")
     refitted = load_profile(folder / "refitted")
     with pytest.raises(UserError, match="would catch"):  # so it took --force
         guarded(refitted, [profile])
@@ -106,13 +125,13 @@ def test_harmless_rows_alone_refit_the_thresholds_and_no_weight(folder, profile)
     assert origin.thresholds_from == {"tickets": len(refitted.arrays[f"{SIGNAL}/{HELD_OUT}"])}
 
 
-def test_a_split_prints_tables(folder, profile):
+def test_a_split_prints_tables(profile, in_process):
     words = "eval", "unseen.jsonl", "--split=group", f"--generated={FITTED}"
-    output = headwatch(folder, *words).stdout
+    output = in_process(*words).stdout
     assert f"{SIGNAL}, held out by group, with spans" in output
     assert "word overlap" in output
 
 
-def test_a_profile_of_other_layers_is_refused(folder, profile):
-    result = headwatch(folder, "eval", "unseen.jsonl", "--profile=fitted", "--layers=3", status=2)
+def test_a_profile_of_other_layers_is_refused(profile, in_process):
+    result = in_process("eval", "unseen.jsonl", "--profile=fitted", "--layers=3", status=2)
     assert "fitted to layers 2,4, not 3" in result.stderr

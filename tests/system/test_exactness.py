@@ -1,13 +1,14 @@
 """Reports that come over HTTP, against transformers and a float64 SVD."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from examples import demo
-from tests.support.harness import GPT2, SMOL, save_tiny_model, serving
+from tests.support.harness import GPT2, SMOL, save_tiny_model, serving, wait_until
 from tests.support.oracle import Oracle, assert_report_matches
 
 INTERVAL = 8
@@ -21,6 +22,7 @@ FLAGS = [
     "--block-size=16",
     f"--num-gpu-blocks-override={CACHE_TOKENS // 16}",
     "--enable-prompt-tokens-details",
+    "--enable-logging-iteration-details",  # a line for each step, with its prompts' tokens
 ]
 GPU_FLAGS = [
     "--dtype=bfloat16",
@@ -108,7 +110,12 @@ def test_sixteen_concurrent_requests_of_unequal_lengths(case):
 
 
 def test_chunked_prompt(case):
+    def chunks():
+        counts = re.findall(r"1 context requests, (\d+) context", case.server.log.read_text())
+        return [*map(int, counts)][-4:]
+
     case.check(case.server.complete(case.prompt(3 * CHUNK + 11), 10))
+    wait_until(lambda: chunks() == [CHUNK, CHUNK, CHUNK, 11], 20)  # Ray passes the log on later
 
 
 @pytest.mark.parametrize("suffix", [0, 9])

@@ -2,6 +2,7 @@
 // until it must wait, so a missing barrier gives a wrong result or an abort.
 // Odd blocks run them backwards.
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -23,16 +24,30 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 
 struct double2 { double x, y; };
 struct Dim { unsigned x, y, z; } threadIdx, blockIdx, gridDim;
-struct Thread { ucontext_t context; char stack[1 << 16]; int barriers, shuffles; double sent[2]; };
+struct Thread {
+  ucontext_t entry;
+  jmp_buf paused;  // swapcontext would make a system call at each of millions of turns
+  bool started;
+  char stack[1 << 16];
+  int barriers, shuffles;
+  double sent[2];
+};
 std::vector<Thread> threads;
-ucontext_t scheduler;
+jmp_buf scheduler;
 std::function<void()> kernel;
 int running;
 long idle;  // turns since a thread last got anywhere
 
 inline void give_way() {
   if (++idle > 10'000) abort();  // they wait for each other
-  swapcontext(&threads[threadIdx.x].context, &scheduler);
+  if (!_setjmp(threads[threadIdx.x].paused)) _longjmp(scheduler, 1);
+}
+
+inline void take_turn(Thread& thread) {
+  if (_setjmp(scheduler)) return;
+  if (thread.started) _longjmp(thread.paused, 1);
+  thread.started = true;
+  setcontext(&thread.entry);
 }
 
 inline void __syncthreads() {
@@ -60,15 +75,15 @@ T __shfl_xor_sync(unsigned lanes, T value, int mask) {
 
 inline void run_block(bool backwards) {
   for (Thread& thread : threads) {
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack, 0, sizeof thread.stack};
-    thread.barriers = thread.shuffles = 0;
-    makecontext(&thread.context, [] { for (kernel(), running--;;) give_way(); }, 0);
+    getcontext(&thread.entry);
+    thread.entry.uc_stack = {thread.stack, 0, sizeof thread.stack};
+    thread.barriers = thread.shuffles = thread.started = 0;
+    makecontext(&thread.entry, [] { for (kernel(), running--;;) give_way(); }, 0);
   }
   for (running = threads.size(); running;)
     for (unsigned turn = 0; turn < threads.size(); turn++) {
       threadIdx.x = backwards ? threads.size() - 1 - turn : turn;
-      swapcontext(&scheduler, &threads[threadIdx.x].context);
+      take_turn(threads[threadIdx.x]);
     }
 }
 

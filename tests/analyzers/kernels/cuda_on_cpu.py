@@ -16,6 +16,7 @@ from analyzers.kernels.cuda import FOLDER
 
 ENTRY = 'extern "C" void run_{0}(unsigned* sizes, char* words) {{ run_grid({0}, sizes, words); }}'
 FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"]
+FLAGS.append("-U_FORTIFY_SOURCE")  # which refuses a jump to another stack
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 

@@ -84,6 +84,7 @@ def test_cuda_kernels_compile(file, architecture):
 
 
 @cuda_on_cpu.needs_compiler
+@pytest.mark.slow
 def test_kernels_match_their_twins_in_the_interpreter():
     """Triton reads the variable when a kernel is defined, so this takes a process of its own."""
     result = subprocess.run(

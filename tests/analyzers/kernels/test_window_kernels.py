@@ -147,6 +147,7 @@ def test_kernels_match_their_twins_on_a_gpu(dim, dtype):
 
 
 @cuda_on_cpu.needs_compiler
+@pytest.mark.slow
 def test_kernels_match_their_twins_in_the_interpreter():
     result = subprocess.run(
         [sys.executable, "-m", "tests.analyzers.kernels.test_window_kernels"],

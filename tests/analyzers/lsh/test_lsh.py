@@ -115,6 +115,7 @@ def test_a_keys_chance_is_how_often_it_is_read(tables):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("settings", [(), (8, 64, 0.2), (100, 32, 0.05, 0, 3), (20, 32, 1.0)])
+@pytest.mark.slow
 def test_a_step_from_the_sorted_tables_equals_the_reference(dtype, settings, monkeypatch):
     length, lsh = 2 * index.PAGE + 700, LSHAttention(*settings)
     q, k, v = tensors(length, 1, dtype)

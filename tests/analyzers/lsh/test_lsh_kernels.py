@@ -62,6 +62,7 @@ def test_a_step_matches_the_reference_on_a_gpu(dtype, tolerance):
     check("cuda", dtype, tolerance, [*CASES, long])
 
 
+@pytest.mark.slow
 def test_a_step_matches_the_reference_in_the_interpreter():
     command = [sys.executable, "-m", "tests.analyzers.lsh.test_lsh_kernels"]
     options = {"cwd": Path(__file__).parents[3], "env": os.environ | {"TRITON_INTERPRET": "1"}}

@@ -27,6 +27,7 @@ from serving.cli.arguments import parse
 from serving.cli.tune_lsh import read_text, tune
 from tests.support.harness import HEADWATCH, SHAPE, SMOL, save_tiny_model
 
+pytestmark = pytest.mark.slow
 LAYERS = (7, 15, 22, 29)
 
 

@@ -69,6 +69,7 @@ def assert_same(findings, expected):
         (GPT2, (4, 11), tuple(range(12)), 11, "gram", 70),
     ],
 )
+@pytest.mark.slow
 def test_reports_match_the_oracle_however_rows_are_split_and_batched(
     oracles, model, layers, heads, interval, method, rank
 ):

@@ -1,6 +1,5 @@
 """Enforce mode and keys on one real server, whose policy file the tests edit as it runs."""
 
-import json
 import os
 import random
 import re
@@ -13,29 +12,23 @@ import httpx
 import openai
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from examples import demo
 from pipelines.formats.profile import shipped_profile
 from pipelines.policy.file import load_policy
 from pipelines.policy.rules import Policy
-from tests.support.collector import Collector
-from tests.support.harness import HEADWATCH, SMOL, frozen, serving, wait_until
+from tests.support.harness import HEADWATCH, SMOL, frozen, wait_until
 from tests.support.load import load
 from tests.support.odd import ROUTES, odd_requests
 from tests.support.oracle import Oracle
+from tests.system.enforcing.conftest import (
+    API_KEY,
+    OPERATOR_KEY,
+    QUEUE_ROWS,
+    SCRAPE_TOKEN,
+    SECOND_KEY,
+)
 
-API_KEY, OPERATOR_KEY = "api-5f1c09", "operator-77d2b3"
-SECOND_KEY, SCRAPE_TOKEN = "api-90ab11", "scrape-3c4d5e"
-QUEUE_ROWS = 1800
-FLAGS = [
-    *("--dtype=float32", "--interval=4", "--policy=policy.yaml", "--served-model-name=smol"),
-    *("--max-model-len=2048", "--enable-auto-tool-choice", "--tool-call-parser=hermes"),
-    f"--queue-bytes={QUEUE_ROWS * 4 * 12 * 64 * 4}",
-    *(f"--api-key={API_KEY}", f"--api-key={SECOND_KEY}", f"--scrape-token={SCRAPE_TOKEN}"),
-    *("--keep-text", "--enable-scale-out"),
-    *("--enable-lora", "--lora-target-modules=q_proj", "--lora-modules=tuned=adapter"),
-]
 ALWAYS = "{name: always, signal: svd.sigma1, above: -1, action: block}"
 NEVER = "{name: never, signal: svd.sigma1, below: -1, action: block}"
 # A trend exists from the third window after step 1, which ends at step 12.
@@ -54,43 +47,6 @@ STORY = "Once upon a time there was a small town by the sea, and"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "visit", "parameters": SCHEMA}}]
 CHAT = {"model": "smol", "messages": QUESTION, "max_tokens": 30, "temperature": 0}
-
-
-@pytest.fixture(scope="module")
-def collector():
-    with Collector() as collector:
-        yield collector
-
-
-def save_adapter(folder):
-    """A LoRA adapter in PEFT's format, of one layer's queries."""
-    folder.mkdir()
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    name, draw = (
-        "base_model.model.model.layers.7.self_attn.q_proj",
-        torch.Generator().manual_seed(0),
-    )
-    shapes = {f"{name}.lora_A.weight": (8, 576), f"{name}.lora_B.weight": (576, 8)}
-    weights = {key: torch.randn(shape, generator=draw) / 10 for key, shape in shapes.items()}
-    save_file(weights, folder / "adapter_model.safetensors")
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, collector):
-    folder = tmp_path_factory.mktemp("enforce")
-    (folder / "policy.yaml").write_text(f"mode: enforce\nrules: [{ALWAYS}]")
-    env = {"HEADWATCH_OPERATOR_KEY": OPERATOR_KEY, **collector.environment("http")}
-    env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
-    save_adapter(folder / "adapter")
-    with serving(SMOL, FLAGS, folder, env) as server:
-        server.http.headers["Authorization"] = f"Bearer {OPERATOR_KEY}"
-        server.openai.api_key = OPERATOR_KEY
-        server.anthropic = anthropic.Anthropic(base_url=server.url, api_key=API_KEY, max_retries=0)
-        server.policy = folder / "policy.yaml"
-        yield server
-        server.wait_until_idle()
-    assert not re.search(f"{API_KEY}|{OPERATOR_KEY}|{SCRAPE_TOKEN}", server.log.read_text())
 
 
 def use(server, *rules, mode="enforce", extra=""):

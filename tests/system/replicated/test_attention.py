@@ -4,26 +4,18 @@ import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 
 import httpx
 import pytest
 import torch
 import zmq
 
-from serving.embedded.ports import reserve_port
 from tests.support.entries_oracle import assert_entries_match
-from tests.support.harness import save_tiny_model, serving, wait_until
-from tests.support.oracle import Oracle, assert_report_matches
+from tests.support.harness import wait_until
+from tests.support.oracle import assert_report_matches
+from tests.system.replicated.conftest import END, INTERVAL, LAYERS, THINK, wait_until_whole
 
-THINK, END, LAYERS, INTERVAL = 500, 501, (1, 2, 3), 4
-FLAGS = [
-    *("--dtype=float32", "--replicas=2", "--analyzers=2", f"--interval={INTERVAL}"),
-    *("--return-attention-tokens", "--allow-attention-bias", "--reasoning-parser=deepseek_r1"),
-    *("--attention-fingerprint-max-steps=0", "--enable-prompt-tokens-details"),
-    *("--max-model-len=512", "--block-size=16", "--num-gpu-blocks-override=36"),
-    "--max-num-batched-tokens=128",
-]
 ASK = {"return_attention_tokens": True, "ignore_eos": True}
 FINGERPRINTS = ASK | {"attention_fingerprint_mode": True}
 draw = random.Random(0)
@@ -31,12 +23,6 @@ draw = random.Random(0)
 
 def words(length):
     return draw.choices(range(10, 500), k=length)
-
-
-def two_ports():
-    while True:
-        with suppress(OSError):
-            return reserve_port(reserve_port() + 1) - 1
 
 
 class Sidecar:
@@ -59,20 +45,10 @@ class Sidecar:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """It starts and stops without a sidecar, and each test that needs one starts its own."""
-    folder, port = tmp_path_factory.mktemp("attention"), two_ports()
-    model = save_tiny_model(folder / "tiny", tags={THINK: "<think>", END: "</think>"})
-    with serving(model, [*FLAGS, f"--attention-sidecar-url=tcp://127.0.0.1:{port}"], folder) as s:
-        s.sidecar_port = port
-        yield s
-        s.wait_until_idle()
-        assert "Traceback" not in s.log.read_text()
-
-
-@pytest.fixture(scope="module")
-def oracle(server):
-    return Oracle(server.model)
+def server(pair):
+    yield pair
+    pair.wait_until_idle()
+    assert "Traceback" not in pair.log.read_text()
 
 
 @pytest.fixture
@@ -210,7 +186,7 @@ def test_tokenize_gives_texts(server):
         *(("attention_capture_layer_ids", ids) for ids in ([0], [1, 4], [-5], "1", [None])),
         ("attention_capture_layer_id", 0),
         *(("attention_capture_head_ids", ids) for ids in ([4], [0, -1])),
-        *(("attention_biases", {"1": {at: 1}}) for at in ("-1", "512", "first", "1.5")),
+        *(("attention_biases", {"1": {at: 1}}) for at in ("-1", "4096", "first", "1.5")),
         *(("attention_biases", {layer: {"0": 1}}) for layer in ("4", "-5", "last")),
         *(("attention_biases", {"1": {"0": value}}) for value in ("NaN", 1e10, None, True)),
         ("attention_biases", [1]),
@@ -269,11 +245,11 @@ def test_a_biased_sequence_is_preempted_beside_unbiased_ones(server, oracle):
     biases, before = {1: {5: 9.0}, 3: {0: 6.0}}, server.metric("vllm:num_preemptions_total")
     fields = {"logprobs": 0, "ignore_eos": True}
     with ThreadPoolExecutor(5) as threads:
-        plain = [threads.submit(server.complete, words(9), 90, **fields) for _ in range(4)]
-        prompts = [words(90) for _ in range(6)]  # one request, so that one replica has all
-        biased = server.complete(prompts, 40, attention_biases=biases, **fields)
+        plain = [threads.submit(server.complete, words(9), 220, **fields) for _ in range(4)]
+        prompts = [words(900) for _ in range(6)]  # one request, so that one replica has all
+        biased = server.complete(prompts, 200, attention_biases=biases, **fields)
     assert server.metric("vllm:num_preemptions_total") > before
-    assert all(error_of(oracle, c, flat(biases, 90)) < 1e-3 for c in biased["choices"])
+    assert all(error_of(oracle, c, flat(biases, 900)) < 1e-3 for c in biased["choices"])
     assert all(error_of(oracle, each.result()["choices"][0], []) < 1e-3 for each in plain)
 
 
@@ -403,3 +379,4 @@ def test_a_replayed_sequence_keeps_its_biases_and_has_each_entry_once(server, or
     for choice in answer.result()["choices"]:
         with oracle.biased(flat(biases, 6)):
             check(oracle, choice)
+    wait_until_whole(server)

@@ -4,40 +4,26 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import httpx
 import pytest
 
-from tests.support.collector import Collector
 from tests.support.harness import (
     POISON,
-    START_SECONDS,
     frozen,
-    save_tiny_model,
     serving,
     wait_until,
 )
 from tests.support.load import load, prompt, send_unread
-from tests.support.oracle import Oracle, assert_report_matches
+from tests.support.oracle import assert_report_matches
+from tests.system.replicated.conftest import FLAGS, INTERVAL, LAYERS, outcome, wait_until_whole
 
-FLAGS = ["--dtype=float32", "--interval=8", "--kv-cache-memory-bytes=100000000"]
 ROW_BYTES = 3 * 6 * 64 * 4
 QUEUE_ROWS = 1000
 TIMEOUT_SECONDS = 6
 MAX_SEQUENCES = 16
-WATCHED = {"interval": 8, "layers": (1, 2, 3)}
+WATCHED = {"interval": INTERVAL, "layers": LAYERS}
 HISTORIES = "headwatch_analyzer_sequences"
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture(scope="module")
-def oracle(model):
-    return Oracle(model)
 
 
 @pytest.fixture(scope="module")
@@ -50,22 +36,6 @@ def check(oracle):
 
 
 @pytest.fixture(scope="module")
-def collector():
-    return Collector()  # down, until a test starts it
-
-
-@pytest.fixture(scope="module")
-def pair(model, tmp_path_factory, collector):
-    flags = [*FLAGS, "--replicas=2", "--analyzers=2", "--policy=policy.yaml"]
-    flags.append("--max-num-batched-tokens=128")  # so that a long prompt takes many steps
-    folder = tmp_path_factory.mktemp("pair")
-    (folder / "policy.yaml").write_text("mode: monitor")
-    with serving(model, flags, folder, collector.environment("grpc")) as server:
-        yield server
-        server.wait_until_idle()
-
-
-@pytest.fixture(scope="module")
 def single(model, tmp_path_factory):
     """Behind the proxy that Serve has by default."""
     folder = tmp_path_factory.mktemp("single")
@@ -74,10 +44,6 @@ def single(model, tmp_path_factory):
     flags += [f"--max-sequences={MAX_SEQUENCES}", "--drain-seconds=150"]  # for a slow machine
     with serving(model, flags, folder, {"RAY_SERVE_ENABLE_HA_PROXY": "0"}) as server:
         yield server
-
-
-def outcome(choice):
-    return choice["monitor"]["status"], choice["monitor"]["reason"]
 
 
 def approx(value):
@@ -93,6 +59,10 @@ def test_two_of_each_give_the_same_reports_as_one(pair, single, check):
         with ThreadPoolExecutor(12) as threads:
             return list(threads.map(lambda n: server.complete(prompt(n), 30), range(5, 41, 3)))
 
+    def shipped():
+        return {s.labels["replica"]: s.value for s in pair.samples("headwatch_shipped_bytes_total")}
+
+    before = shipped()
     for two, one in zip(complete_all(pair), complete_all(single), strict=True):
         (choice,), (expected,) = two["choices"], one["choices"]
         check(choice)
@@ -100,7 +70,7 @@ def test_two_of_each_give_the_same_reports_as_one(pair, single, check):
         assert choice["monitor"]["windows"] == approx(expected["monitor"]["windows"])
         for _ in range(2):  # whichever replica answers
             assert pair.reports(two["id"]) == [choice["monitor"]]
-    assert [s.value > 0 for s in pair.samples("headwatch_shipped_bytes_total")] == [True, True]
+    assert [value > before[replica] for replica, value in shipped().items()] == [True, True]
 
 
 def test_serving_goes_on_without_the_collector_and_traces_resume_with_it(pair, collector):
@@ -227,17 +197,6 @@ def logged(server, text):
     return server.log.read_text().count(text)
 
 
-def wait_until_whole(pair):
-    def whole():
-        with suppress(httpx.TransportError):
-            return [sample.value for sample in pair.samples("headwatch_analyzers")] == [2, 2]
-
-    wait_until(whole, START_SECONDS)
-    pair.wait_until_idle()
-    for _ in range(4):
-        assert outcome(pair.complete(prompt(5), 3)["choices"][0]) == ("checked", None)
-
-
 def test_clients_that_leave_or_stop_reading_cost_the_others_nothing(pair, under_load):
     def status(name):
         reports = pair.http.get(f"/monitor/requests/cmpl-{name}").json().get("reports")
@@ -258,10 +217,11 @@ def test_clients_that_leave_or_stop_reading_cost_the_others_nothing(pair, under_
 
 
 def test_the_sequences_of_a_killed_analyzer_are_replayed_to_another(pair, under_load):
+    replays, losses = pair.metric("headwatch_replays_total"), logged(pair, "is gone, with")
     with under_load():
         pair.actors("Analyzer")[0].kill()
-        wait_until(lambda: pair.metric("headwatch_replays_total"))
-    wait_until(lambda: logged(pair, "is gone, with") == 2)  # once by each replica
+        wait_until(lambda: pair.metric("headwatch_replays_total") > replays)
+    wait_until(lambda: logged(pair, "is gone, with") == losses + 2)  # once by each replica
     wait_until_whole(pair)
 
 

@@ -95,6 +95,7 @@ def test_it_compiles_for_a_gpu(extras):
 
 
 @pytest.mark.skipif(INTERPRETED, reason="this is that run")
+@pytest.mark.slow
 def test_the_kernel_in_tritons_interpreter():
     command = [
         sys.executable,

@@ -30,6 +30,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_every_position_leaves_once_and_is_right(device, tmp_path):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("vLLM takes the GPU")
@@ -98,6 +99,7 @@ def test_padding_writes_nothing_and_rows_are_copies(device, dim, half):
     assert torch.equal(staged_slots, expected_slots)
 
 
+@pytest.mark.slow
 def test_the_kernel_in_tritons_interpreter():
     test = f"{__file__}::test_padding_writes_nothing_and_rows_are_copies"
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", test]

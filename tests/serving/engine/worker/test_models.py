@@ -71,6 +71,7 @@ CASES = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_rows_and_spectra(name, device, tmp_path):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("vLLM takes the GPU")

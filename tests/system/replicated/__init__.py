@@ -1,0 +1,1 @@
+"""These files share one server with two replicas and two analyzers."""

@@ -1,0 +1,68 @@
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from serving.embedded.ports import reserve_port
+from tests.support.collector import Collector
+from tests.support.harness import START_SECONDS, save_tiny_model, serving, wait_until
+from tests.support.load import prompt
+from tests.support.oracle import Oracle
+
+THINK, END, LAYERS, INTERVAL = 500, 501, (1, 2, 3), 8
+FLAGS = ["--dtype=float32", f"--interval={INTERVAL}", "--kv-cache-memory-bytes=100000000"]
+PAIR_FLAGS = [
+    *("--replicas=2", "--analyzers=2", "--policy=policy.yaml", "--enable-prompt-tokens-details"),
+    *("--return-attention-tokens", "--allow-attention-bias", "--reasoning-parser=deepseek_r1"),
+    *("--attention-fingerprint-max-steps=0", "--block-size=16", "--num-gpu-blocks-override=384"),
+    "--max-num-batched-tokens=128",  # so that a long prompt takes many steps
+]
+
+
+@pytest.fixture(scope="package")
+def model(tmp_path_factory):
+    tags = {THINK: "<think>", END: "</think>"}
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"), tags=tags)
+
+
+@pytest.fixture(scope="package")
+def oracle(model):
+    return Oracle(model)
+
+
+@pytest.fixture(scope="package")
+def collector():
+    return Collector()  # down, until a test starts it
+
+
+@pytest.fixture(scope="package")
+def pair(model, tmp_path_factory, collector):
+    """It starts and stops without a sidecar, and each test that needs one starts its own."""
+    folder, port = tmp_path_factory.mktemp("pair"), two_ports()
+    flags = [*FLAGS, *PAIR_FLAGS, f"--attention-sidecar-url=tcp://127.0.0.1:{port}"]
+    (folder / "policy.yaml").write_text("mode: monitor")
+    with serving(model, flags, folder, collector.environment("grpc")) as server:
+        server.sidecar_port = port
+        yield server
+        server.wait_until_idle()
+
+
+def two_ports():
+    while True:
+        with suppress(OSError):
+            return reserve_port(reserve_port() + 1) - 1
+
+
+def outcome(choice):
+    return choice["monitor"]["status"], choice["monitor"]["reason"]
+
+
+def wait_until_whole(pair):
+    def whole():
+        with suppress(httpx.TransportError):
+            return [sample.value for sample in pair.samples("headwatch_analyzers")] == [2, 2]
+
+    wait_until(whole, START_SECONDS)
+    pair.wait_until_idle()
+    for _ in range(4):
+        assert outcome(pair.complete(prompt(5), 3)["choices"][0]) == ("checked", None)
