@@ -10,6 +10,7 @@ import threading
 import time
 
 QUIET_SECONDS = 3  # without a new module, after which the imports count as done
+_PAUSED = threading.Event()
 
 
 def pause_while_importing() -> None:
@@ -17,14 +18,16 @@ def pause_while_importing() -> None:
         count = 0
         while count != (count := len(sys.modules)):
             time.sleep(QUIET_SECONDS)
-        if not gc.isenabled():
+        if _PAUSED.is_set():
             resume()
 
+    _PAUSED.set()
     gc.disable()
     threading.Thread(target=wait, name="imports", daemon=True).start()
 
 
 def resume() -> None:
     """The objects that exist by now are left out of every later collection."""
+    _PAUSED.clear()
     gc.freeze()
     gc.enable()

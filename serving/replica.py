@@ -26,7 +26,7 @@ from pipelines.log import logger
 from pipelines.policy.rules import Policy, default_policy
 from pipelines.recording.writer import RecordingWriter, check_folder
 from serving.api.body import BodyReader
-from serving.api.gateway import Gateway
+from serving.api.gateway import GENERATING, Gateway
 from serving.api.inspector import inspector_routes
 from serving.api.keys import Keys
 from serving.api.limits import Limits
@@ -138,6 +138,8 @@ class Replica:
         self.engine_facts, *_ = await self.engine.collective_rpc("describe_engine")
         self.api.add_api_route("/monitor/engine", self.describe)
         declare_fields(self.api)
+        # Serve and the router each try a request's path on one route after another.
+        self.api.routes.sort(key=lambda route: getattr(route, "path", "") not in GENERATING)
         keys = Keys(settings.api_key, settings.operator_key)
         reader = BodyReader(model.max_model_len, model.supports_multimodal_inputs)
         parts = keys, self.limits, reader, self.policy, relay, self.tracing.tracer

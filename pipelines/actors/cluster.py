@@ -1,7 +1,4 @@
-"""What Headwatch asks of Ray's own services.
-
-This file and `calls.py` hold the few uses of names that Ray has not declared stable.
-"""
+"""What Headwatch asks of Ray's own services, for which Ray has no stable interface."""
 
 import os
 from pathlib import Path

@@ -23,6 +23,7 @@ from vllm.v1.executor import Executor
 from analyzers.detectors.syntax import TRUSTED
 from pipelines.errors import UserError
 from pipelines.formats.snapshot import Layout
+from serving import garbage
 from serving.engine.capture import CAPTURE_VARIABLE, TAG, CaptureConfig
 from serving.engine.config import configure, shadow_budget
 from serving.engine.frontend.rendering import detokenizer_of
@@ -160,6 +161,7 @@ class OfflineEngine(ExitStack):
     def start(self) -> None:
         if self.engine:
             return
+        garbage.resume()  # now, as a collection during the capture of a CUDA graph could spoil it
         config = self.config
         # Not under TMPDIR, which can be too long for the path of a socket.
         with TemporaryDirectory(prefix="headwatch-", dir="/tmp") as folder:

@@ -1,5 +1,6 @@
 """Every attribute of vLLM's that Headwatch replaces. Read this file first when upgrading vLLM.
 
+The CPU worker also adds a few ops that are missing from `torch.ops`, and replaces none there.
 Each replacement is made as its process starts, and fails the start if its target is gone.
 A wrapper takes the original as its first argument.
 """

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 
 from serving import garbage
-from serving.engine.capture import CAPTURE_VARIABLE
 
 # A value of CUDA_VISIBLE_DEVICES. To vLLM an empty one means a GPU that is yet to be assigned.
 NO_GPU = "-1"
@@ -22,7 +21,7 @@ def platform_plugin() -> str | None:
         return None
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         del os.environ["CUDA_VISIBLE_DEVICES"]  # or vLLM would launch Triton kernels
-    if CAPTURE_VARIABLE in os.environ and multiprocessing.current_process().name != "MainProcess":
-        garbage.pause_while_importing()  # in the process of an engine that Headwatch has started
+    if multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker")):
+        garbage.pause_while_importing()
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime"
     return "serving.engine.cpu.platform.TorchCpuPlatform"
