@@ -11,8 +11,8 @@ from functools import partial
 from itertools import product
 
 import torch
-from common.results import add_json_flag, finish, seconds, spread
-from common.shape import DEVICE, HEADS, INTERVAL, PIECE, RANK, new_analysis, noise, window
+from harness.results import add_json_flag, finish, seconds, spread
+from harness.shape import DEVICE, HEADS, INTERVAL, PIECE, RANK, new_analysis, noise, window
 from tqdm import tqdm
 
 from analyzers import singular_values

@@ -11,8 +11,8 @@ from collections import Counter
 from functools import partial
 
 import torch
-from common.results import add_json_flag, finish
-from common.shape import HEADS, INTERVAL, LAYOUT, new_analysis, window
+from harness.results import add_json_flag, finish
+from harness.shape import HEADS, INTERVAL, LAYOUT, new_analysis, window
 from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 

@@ -14,7 +14,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from common.results import add_json_flag, finish
+from harness.results import add_json_flag, finish
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 

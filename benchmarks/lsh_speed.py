@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from common.results import add_json_flag, finish, seconds, spread
+from harness.results import add_json_flag, finish, seconds, spread
 from torch import Tensor
 from tqdm import tqdm
 

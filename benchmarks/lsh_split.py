@@ -11,8 +11,8 @@ import gc
 from functools import partial
 
 import torch
-from common.results import add_json_flag, finish, seconds, spread
-from common.shape import DEVICE
+from harness.results import add_json_flag, finish, seconds, spread
+from harness.shape import DEVICE
 from random_weights import random_model
 from tqdm import trange
 from transformers import Cache, DynamicCache, PreTrainedModel

@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-from common.results import add_json_flag, finish
+from harness.results import add_json_flag, finish
 
 
 def memory(process: psutil.Process) -> int:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import torch
-from common.shape import DEVICE
+from harness.shape import DEVICE
 from safetensors.torch import save_model
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 

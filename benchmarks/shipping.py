@@ -15,8 +15,8 @@ from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from common.results import add_json_flag, finish, seconds, spread
-from common.shape import DEVICE, LAYOUT
+from harness.results import add_json_flag, finish, seconds, spread
+from harness.shape import DEVICE, LAYOUT
 
 from pipelines.analysis.loader import Loader
 from pipelines.formats.snapshot import Segment, decode, encode

@@ -15,7 +15,7 @@ from collections import Counter
 
 import aiohttp
 import psutil
-from common.load import HEADWATCH, TOKENS, scrape_when_idle, server
+from harness.load import HEADWATCH, TOKENS, scrape_when_idle, server
 from tqdm import tqdm
 
 from serving.embedded.ports import free_ports

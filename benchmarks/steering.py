@@ -15,8 +15,8 @@ from collections import defaultdict
 from itertools import product
 
 import httpx
-from common.load import HEADWATCH, TOKENS, Load, drive, scrape_when_idle, server, side_by_side
-from common.results import add_json_flag, finish, spread
+from harness.load import HEADWATCH, TOKENS, Load, drive, scrape_when_idle, server, side_by_side
+from harness.results import add_json_flag, finish, spread
 
 from serving.embedded.ports import free_ports
 

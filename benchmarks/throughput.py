@@ -27,8 +27,8 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import httpx
-from common.enforcing import NO_RULES, measure_enforcing, show_enforcing
-from common.load import (
+from harness.enforcing import NO_RULES, measure_enforcing, show_enforcing
+from harness.load import (
     HEADWATCH,
     STOCK,
     Load,
@@ -39,8 +39,8 @@ from common.load import (
     server,
     side_by_side,
 )
-from common.results import add_json_flag, finish, spread
-from common.shape import save_random_profile
+from harness.results import add_json_flag, finish, spread
+from harness.shape import save_random_profile
 
 from serving.embedded.ports import free_ports
 

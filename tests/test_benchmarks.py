@@ -17,7 +17,7 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.py"))
 def test_no_benchmark_hides_a_package():
     """Its folder comes first on the path. Transformers imports `kernels` if it finds one."""
     assert NAMES
-    assert not [name for name in [*NAMES, "common"] if find_spec(name) or name == "kernels"]
+    assert not [name for name in [*NAMES, "harness"] if find_spec(name) or name == "kernels"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -28,7 +28,7 @@ def test_what_a_benchmark_imports_exists(name, monkeypatch):
 
 def test_a_staggered_load_begins_with_shorter_answers_and_counts_what_it_got(monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
-    load, asked = importlib.import_module("common.load"), []
+    load, asked = importlib.import_module("harness.load"), []
 
     class Completions(BaseHTTPRequestHandler):
         def do_POST(self):

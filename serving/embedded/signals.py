@@ -6,6 +6,7 @@ that would outlive a killed parent then have to end with it.
 """
 
 import asyncio
+import atexit
 import ctypes
 import multiprocessing
 import os
@@ -53,6 +54,9 @@ class ShelteredProcess(SpawnProcess):
     def run(self) -> None:
         signal.signal(PARENTS_STOP, _take_sigterm)
         threading.Thread(target=_end_with_parent, daemon=True).start()
+        from serving import garbage  # not at the top, as this file is also run by itself
+
+        atexit.register(garbage.resume)  # or Python spends seconds on vLLM's objects as it exits
         super().run()
 
     def terminate(self) -> None:

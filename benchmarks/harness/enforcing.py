@@ -7,8 +7,8 @@ from pathlib import Path
 
 import httpx
 
-from common.load import Load, Run, drive
-from common.results import spread
+from harness.load import Load, Run, drive
+from harness.results import spread
 from pipelines.policy.file import load_policy
 
 NO_RULES = "rules: []"
