@@ -19,6 +19,7 @@ demo: setup
 
 # On the CPU: several servers run at once, and each would want a GPU of its own.
 test: models
+	@$(BIN)/python -m compileall -q analyzers pipelines serving
 	CUDA_VISIBLE_DEVICES=-1 OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 \
 		$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 

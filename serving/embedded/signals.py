@@ -52,10 +52,10 @@ class ShelteredProcess(SpawnProcess):
     """vLLM's engine. Its parent can still tell it to stop."""
 
     def run(self) -> None:
-        signal.signal(PARENTS_STOP, _take_sigterm)
-        threading.Thread(target=_end_with_parent, daemon=True).start()
         from serving import garbage  # not at the top, as this file is also run by itself
 
+        signal.signal(PARENTS_STOP, _take_sigterm)
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         atexit.register(garbage.resume)  # or Python spends seconds on vLLM's objects as it exits
         super().run()
 

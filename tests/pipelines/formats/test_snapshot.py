@@ -70,7 +70,7 @@ def test_other_data_and_newer_formats_are_refused():
         Layout.from_schema(schema.remove_metadata())
     with pytest.raises(ValueError, match="format 2 is newer than 1: upgrade"):
         Layout.from_schema(schema.with_metadata(schema.metadata | {b"headwatch.version": b"2"}))
-    with pytest.raises(ValueError, match="be 'float16', 'bfloat16' or 'float32' .*'int8'"):
+    with pytest.raises(ValueError, match=r"be 'float16', 'bfloat16' or 'float32' .*'int8'"):
         Layout(model="", dtype="int8", heads=HEADS)
 
 
