@@ -72,6 +72,7 @@ HARD = {
 @on_each_device
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("length", [1, 2, 3, 7, 63, 64, 65, 1000, 2049, 100_000])
+@pytest.mark.slow
 def test_gram_meets_the_tolerance_at_any_length(device, dtype, length):
     q, k = (torch.randn(2, 2, length, 64) + torch.randn(2, 2, 1, 64)).to(device, dtype)
     values = singular_values(q, k)

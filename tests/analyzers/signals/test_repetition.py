@@ -107,6 +107,7 @@ def test_structured_text_is_no_loop(tokenize, text):
     assert report.to_json(False)["fired"] == []
 
 
+@pytest.mark.slow
 def test_the_usual_rule_stops_a_greedy_loop_of_gpt2_within_three_windows(tokenize):
     prompt = tokenize("I went to the store and")
     output = Oracle(GPT2).greedy(prompt, 96)

@@ -63,6 +63,7 @@ def test_a_cpu_with_amx_needs_none_of_vllms_compiled_kernels(monkeypatch):
     ],
 )
 @pytest.mark.parametrize(("heads", "key_heads", "dim"), [(9, 3, 64), (2, 2, 80), (4, 1, 7)])
+@pytest.mark.slow
 def test_decoding_reads_each_sequences_own_positions(dtype, spaced, heads, key_heads, dim):
     torch.manual_seed(0)
     firsts, lengths = torch.tensor([[0, 0, 0, 37, 159], [1, 16, 17, 100, 160]], dtype=torch.int32)

@@ -130,6 +130,7 @@ def in_common(one, other):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_each_untrusted_character_is_in_an_untrusted_token(renderer, kind):
     model, reached = renderer(kind), Counter()
     for seed in range(60):
