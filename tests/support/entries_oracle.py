@@ -104,6 +104,7 @@ def _check_summary(entry, logits):
     expected["hubness"] = sum(sorted(scores)[-3:])
     expected["consensus"] = np.mean(shared) if shared else 0
     assert summary == pytest.approx(expected, abs=3e-4)
-    zones = {"syntax_floor": masses["local"], "semantic_bridge": masses["mid"]}
-    zones |= {"long_range": masses["long"], "diffuse": 1}
+    # By the masses that were just checked: one within rounding of a half may fall either way.
+    zones = {"syntax_floor": summary["local_mass"], "semantic_bridge": summary["mid_mass"]}
+    zones |= {"long_range": summary["long_mass"], "diffuse": 1}
     assert entry["manifold_zone"] == next(zone for zone in zones if zones[zone] > 0.5)
