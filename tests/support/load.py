@@ -90,8 +90,8 @@ def load(url, lengths, headers=None):
 
 
 def send_unread(port, name, **fields):
-    """A request whose response nobody reads."""
-    body = json.dumps({"prompt": "Once", "ignore_eos": True, **fields})
+    """A request whose response nobody reads. Sampling could draw the tiny model's NaN token."""
+    body = json.dumps({"prompt": "Once", "ignore_eos": True, "temperature": 0, **fields})
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
     connection.connect(("127.0.0.1", port))

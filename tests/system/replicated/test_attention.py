@@ -165,7 +165,7 @@ def test_think_phase(server, prompt, allowed, phases):
 
 
 def test_a_client_that_leaves_is_no_error(server):
-    body = {"prompt": words(3), "max_tokens": 500, **ASK}
+    body = {"prompt": words(3), "max_tokens": 500, "temperature": 0, **ASK}
     with pytest.raises(httpx.ReadTimeout):
         server.http.post("/v1/completions", json=body, timeout=0.5)
     server.wait_until_idle()
