@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 
 import httpx
 
+from tests.support.harness import POISON
+
 BOUND_SECONDS = 150  # for any one request, whatever happens
 
 
@@ -90,8 +92,10 @@ def load(url, lengths, headers=None):
 
 
 def send_unread(port, name, **fields):
-    """A request whose response nobody reads. Sampling could draw the tiny model's NaN token."""
-    body = json.dumps({"prompt": "Once", "ignore_eos": True, "temperature": 0, **fields})
+    """A request whose response nobody reads. It never draws the tiny model's NaN token."""
+    body = json.dumps(
+        {"prompt": "Once", "ignore_eos": True, "logit_bias": {POISON: -100}, **fields}
+    )
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
     connection.connect(("127.0.0.1", port))
