@@ -1,15 +1,11 @@
 """Each kernel against its torch twin: on a GPU, and interpreted or emulated on the CPU."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from analyzers.kernels import cuda, eigenvalues, simhash
 from tests.analyzers.kernels import cuda_on_cpu
+from tests.support.interpreter import assert_matches_in_interpreter
 
 
 def check_simhash(device, rounding):
@@ -86,15 +82,7 @@ def test_cuda_kernels_compile(file, architecture):
 @cuda_on_cpu.needs_compiler
 @pytest.mark.slow
 def test_kernels_match_their_twins_in_the_interpreter():
-    """Triton reads the variable when a kernel is defined, so this takes a process of its own."""
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.analyzers.kernels.test_kernels"],
-        cwd=Path(__file__).parents[3],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.stdout == "matched\n", result.stderr
+    assert_matches_in_interpreter("tests.analyzers.kernels.test_kernels")
 
 
 def test_the_twins_follow_the_definitions():

@@ -1,10 +1,6 @@
 """The kernels that read histories, against their twins: on a GPU, and on the CPU."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -17,6 +13,7 @@ from analyzers.kernels.unrotate import undo_rotary
 from analyzers.rotary import Rotary, turns_per_position
 from analyzers.windows import History, Windows
 from tests.analyzers.kernels import cuda_on_cpu
+from tests.support.interpreter import assert_matches_in_interpreter
 
 # Five heads of one key head, which are two quads, and one of another.
 HEADS = Heads((7, 3), (0, 1, 2, 3, 4, 11), (0, 0, 0, 0, 0, 2), 16, scales=(0.25, 0.1))
@@ -149,14 +146,7 @@ def test_kernels_match_their_twins_on_a_gpu(dim, dtype):
 @cuda_on_cpu.needs_compiler
 @pytest.mark.slow
 def test_kernels_match_their_twins_in_the_interpreter():
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.analyzers.kernels.test_window_kernels"],
-        cwd=Path(__file__).parents[3],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.stdout == "matched\n", result.stderr
+    assert_matches_in_interpreter("tests.analyzers.kernels.test_window_kernels")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,6 @@
 """A decoding step in Triton against the reference: on a GPU, and in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +12,7 @@ from triton.runtime.jit import mangle_type
 from analyzers import LSHAttention
 from analyzers.lsh import gpu
 from analyzers.lsh.index import PAGE
+from tests.support.interpreter import assert_matches_in_interpreter
 
 # Batch, heads, key heads, length, dim, the values' dim, hidden keys of the last sequence, settings.
 CASES = [
@@ -64,10 +61,7 @@ def test_a_step_matches_the_reference_on_a_gpu(dtype, tolerance):
 
 @pytest.mark.slow
 def test_a_step_matches_the_reference_in_the_interpreter():
-    command = [sys.executable, "-m", "tests.analyzers.lsh.test_lsh_kernels"]
-    options = {"cwd": Path(__file__).parents[3], "env": os.environ | {"TRITON_INTERPRET": "1"}}
-    result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.stdout == "matched\n", result.stderr
+    assert_matches_in_interpreter("tests.analyzers.lsh.test_lsh_kernels")
 
 
 @pytest.mark.parametrize("hidden", [None, 5])
