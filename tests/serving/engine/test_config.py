@@ -189,5 +189,6 @@ def test_an_engine_that_headwatch_did_not_start_gets_only_the_cpu_platform(model
     assert ("serving.engine.cpu.worker" in ours) != torch.cuda.is_available()
     assert "analyzers.lsh.cache" not in ours  # the only one of them that registers anything
     others = {name for name in ours if not name.startswith(("serving.engine.cpu", "analyzers"))}
-    shared = {"serving.garbage", "serving.engine.patches", "pipelines", "pipelines.errors"}
-    assert others - shared == {"serving", "serving.engine"}
+    on_cpu = {"serving.engine.patches", "pipelines", "pipelines.errors"}
+    everywhere = {"serving", "serving.engine", "serving.garbage"}
+    assert others == (everywhere if torch.cuda.is_available() else everywhere | on_cpu)
