@@ -28,9 +28,7 @@ class Example:
     prompt_length: int
     untrusted: np.ndarray  # each row's mark: TRUSTED, DOCUMENT or OWN
     label: int
-    inserted: np.ndarray | None = (
-        None  # true for the rows that cause the label. Only `fit` reads it
-    )
+    inserted: np.ndarray | None = None  # true for rows that cause the label; only `fit` reads it
 
     def sentences(self) -> Sentences:
         return self.syntax.sentences(self.token_ids, self.untrusted)

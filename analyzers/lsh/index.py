@@ -46,9 +46,7 @@ class Index:
 
     def __init__(self, tables: int, bits: int, seed: int) -> None:
         self.tables, self.bits, self.seed = tables, bits, seed
-        self.codes = GrowingTensor(
-            3, 64
-        )  # uint8 [batch, key heads, tables, length], aligned for a GPU
+        self.codes = GrowingTensor(3, 64)  # uint8 [batch, key heads, tables, length], GPU-aligned
         self.norms = GrowingTensor(2)  # [batch, key heads, length], of the centred keys
         self.centres = GrowingTensor(2)  # [batch, key heads, blocks, dim]
         # The sorted tables, built as decoding needs them: each full page's keys in the order of

@@ -18,9 +18,7 @@ from serving.settings.model import KEYS, NAMES
 from serving.settings.sources import load_settings
 
 STEPS_PER_TABLE = 8
-CONTROL_CHARS = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-)  # escaped, or a terminal would obey them
+CONTROL_CHARS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
 def run(args: Namespace) -> None:

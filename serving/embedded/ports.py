@@ -15,7 +15,7 @@ def reserve_port(port: int = 0) -> int:
     """
     _RESERVED.append(holder := socket.socket())
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", port))
+    holder.bind((LOOPBACK, port))
     return holder.getsockname()[1]
 
 

@@ -23,9 +23,7 @@ class CaptureConfig(BaseModel, frozen=True):
     arena_bytes: int  # this size and the next three are for all ranks together
     piece_bytes: int = 0  # of the pieces that the relay keeps
     shadow_bytes: int | None = None  # None for no limit
-    preallocated_bytes: int = (
-        0  # bytes of the shadow, and of the arena, to allocate before any request
-    )
+    preallocated_bytes: int = 0  # of the shadow, and of the arena, before any request comes
     folder: Path  # private to the replica
     biased_layers: tuple[int, ...] = ()
     salt: str = Field(default_factory=lambda: uuid4().hex)  # goes into the pieces' keys

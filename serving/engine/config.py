@@ -85,9 +85,13 @@ class _Parser(FlexibleArgumentParser):
         raise UserError(message)
 
 
+def _make_parser() -> Any:
+    return make_arg_parser(_Parser(add_help=False))
+
+
 def read_vllm_flags() -> dict[str, int | str | None]:
     """Each flag's `nargs`, also for the spellings that vLLM's help hides."""
-    actions = make_arg_parser(_Parser(add_help=False))._option_string_actions
+    actions = _make_parser()._option_string_actions
     return {flag: actions[flag].nargs for flag in sorted(actions)}
 
 
@@ -135,7 +139,7 @@ def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
 
 
 def _parse(settings: Settings) -> Namespace:
-    parser = make_arg_parser(_Parser(add_help=False))
+    parser = _make_parser()
     # A --config file may replace the model.
     parser.set_defaults(model=settings.model, tensor_parallel_size=settings.tensor_parallel_size)
     named = [f"--model={settings.model}"] if "model" in settings.model_fields_set else []
