@@ -12,13 +12,13 @@ from itertools import product
 
 import torch
 from harness.results import add_json_flag, finish, seconds, spread
-from harness.shape import DEVICE, HEADS, INTERVAL, PIECE, RANK, new_analysis, noise, window
+from harness.shape import CHUNK, DEVICE, HEADS, INTERVAL, RANK, new_analysis, noise, window
 from tqdm import tqdm
 
 from analyzers import singular_values
-from analyzers.kernels.absorb import absorb
+from analyzers.history import History
 from analyzers.signals import spectra
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 from pipelines.analysis.analysis import Analysis
 
 SPECTRA_LENGTHS = (1024, 4096, 100_000)
@@ -49,7 +49,7 @@ def one_sequence(length: int, repeats: int) -> dict:
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     analyze(analysis, ["a"], 0, length, 1)
-    kept = sum(tensor.nbytes for tensor in analysis.histories["a"].buffers)
+    kept = analysis.histories.nbytes
     starts = range(length, length + repeats * INTERVAL, INTERVAL)
     times = [analyze(analysis, ["a"], s, s + INTERVAL, s + INTERVAL - length) for s in starts]
     peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else None
@@ -61,8 +61,8 @@ def spectra_ms(repeats: int) -> dict[str, list[float]]:
     cases, rows = {}, noise(INTERVAL)
     for length in SPECTRA_LENGTHS:
         history = History(HEADS, "gram")
-        for first in range(0, length, PIECE):
-            history.append(noise(min(PIECE, length - first)), 1, length)
+        for first in range(0, length, CHUNK):
+            history.append(noise(min(CHUNK, length - first)), 1, length)
         cases[f"gram, L = {length:,}"] = partial(_next_spectra, history, rows)
     queries, keys = (part.flatten(1, 2).movedim(0, 1) for part in HEADS.split(noise(4096)))
     cases["randomized, one head at a time, L = 4,096"] = lambda: [
@@ -76,7 +76,7 @@ def spectra_ms(repeats: int) -> dict[str, list[float]]:
 
 
 def _next_spectra(history: History, rows: torch.Tensor) -> None:
-    absorb(history.buffers, rows, 0, range(len(rows)))
+    history.append(rows, history.step + len(rows), history.length + len(rows))
     spectra.measure(Windows(HEADS, RANK, [history]))
 
 

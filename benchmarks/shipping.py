@@ -11,54 +11,48 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 
 import numpy as np
 from harness.results import add_json_flag, finish, seconds, spread
 from harness.shape import DEVICE, LAYOUT
 
-from pipelines.analysis.loader import Loader
+from pipelines.analysis.loader import load
 from pipelines.formats.snapshot import Segment, decode, encode
 from serving.embedded.cluster import embedded_ray
 from serving.embedded.environment import prepare_environment
-from serving.engine.worker.shadow import Shadow
-from serving.engine.worker.shipper import Shipper
-from serving.transport import ranks
+from serving.engine.worker.shadow import ShadowWriter
+from serving.transport.ranks import Ranks
+from serving.transport.table import Computed, PageTable
 
 BLOCK = 16
 
 
-def stages(sequences: int, count: int, address: str) -> dict[str, Callable[[], object]]:
+def stages(sequences: int, count: int) -> dict[str, Callable[[], object]]:
     """Each takes the rows from the one before."""
     import ray
 
-    from serving.relay import analyzer_client
+    rows, layers = np.ones((count, LAYOUT.row_bytes), np.uint8), len(LAYOUT.heads.layers)
+    slots, blocks = (np.arange(n)[:, None].repeat(layers, 1) for n in (count, -(-count // BLOCK)))
+    shadow, target = ShadowWriter(LAYOUT, len(blocks), BLOCK, 0), +rows
+    ranks, segments, stored = Ranks([shadow]), [], []
+    rooms = ranks.new_rooms(count)
 
-    rows, arrived = np.ones((count, LAYOUT.row_bytes), np.uint8), SimpleQueue()
-    slots = np.arange(count)[:, None].repeat(len(LAYOUT.heads.layers), 1)
-    ranks.listen(address, 1, lambda _, batch: arrived.put(batch), in_place=lambda _: True)
-    shadow, loader, target = Shadow(LAYOUT, -(-count // BLOCK), BLOCK), Loader(DEVICE, 0), +rows
-    shipper, segments, stored = Shipper(LAYOUT, shadow, rows.nbytes, address), [], []
-
-    def ship() -> None:
-        shipper.arena.reclaim()
-        for number, own in enumerate(np.split(slots, sequences)):
-            assert shipper.ship(str(number), 0, own) == len(own), "the arena was not returned"
-        shipper.flush()
-        while sum(segment.rows.size for segment in segments) < rows.nbytes:
-            segments.extend(Segment(*each[:3]) for each in arrived.get())
+    def read() -> None:
+        (table := PageTable([shadow])).update(0, Computed("", count, 0, shadow.lend(blocks)))
+        found = ranks.read([(table, own) for own in np.split(np.arange(count), sequences)], rooms)
+        segments[:] = (Segment(str(number), 0, own) for number, own in enumerate(found))
+        table.give_back()
 
     def store() -> None:
-        stored.append(analyzer_client.store(encode(LAYOUT.to_schema(), segments)))
-        segments.clear()
+        stored.append(ray.put(encode(ranks.schema, segments)))
 
     return {
         "one plain copy": lambda: np.copyto(target, rows),
-        "engine: into the shadow": lambda: shadow.write(slots, rows),
-        "engine: into the arena, and to the relay": ship,
+        "engine: into the shadow cache": lambda: shadow.write(slots, rows, lambda: False),
+        "replica: out of the shadow cache": read,
         "replica: into Ray's object store": store,
-        "analyzer: onto its device": lambda: loader.load(LAYOUT, decode(ray.get(stored.pop()))),
+        "analyzer: onto its device": lambda: load(LAYOUT, decode(ray.get(stored.pop())), DEVICE),
     }
 
 
@@ -73,7 +67,7 @@ def main() -> None:
     with TemporaryDirectory(dir="/tmp") as folder:
         prepare_environment(None, Path(folder))
         with embedded_ray(Path(folder)):
-            each = stages(args.sequences, count, f"{folder}/rows")
+            each = stages(args.sequences, count)
             for name, stage in [*each.items()] * (args.repeats + 1):
                 times[name].append(1000 * seconds(stage))
     times = {name: runs[1:] for name, runs in times.items()}  # the first touched the memory

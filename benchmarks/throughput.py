@@ -1,54 +1,44 @@
-"""Tokens a second and latency of Headwatch, against stock `vllm serve` under the same loads.
+"""Answers a second and latency of Headwatch, against stock `vllm serve` under the same loads.
 
-    python benchmarks/throughput.py MODEL [--loads 64x512:256 ...] [--json FILE] [vLLM flags]
+    python benchmarks/throughput.py MODEL [--loads agents4k chat ...] [--json FILE] [vLLM flags]
 
-The servers run one after the other, or with --together start side by side and take each load in
-turn. Those of --also get the first load alone: eager vLLM, --layers all, or Headwatch under
-NVIDIA's Multi-Process Service. Each stream sends a request when its last ends, so they come in
-bursts. A load that ends in ~ staggers the streams, and prompts then come one by one.
-Prompts are random tokens, so only a shared prefix is cached, and every output has its full length.
-Headwatch sends its traces to a receiver in this process.
-With --enforcing, it also edits Headwatch's policy to show what holding tokens costs.
-It fails if Headwatch left a sequence unchecked, or sent no traces.
+Both servers get the same vLLM flags, start side by side, and take each run in turn. Headwatch has
+its default settings, a profile, a blocking rule on injections that never fires, and a receiver for
+its traces. It takes each load in monitor mode and then in enforce mode. `harness/traffic.py` has
+the loads and the client, which runs in a process of its own.
+It fails if an answer was refused, cut short or left unchecked, or if Headwatch sent no traces.
 """
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import sys
 import threading
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import httpx
-from harness.enforcing import NO_RULES, measure_enforcing, show_enforcing
-from harness.load import (
-    HEADWATCH,
-    STOCK,
-    Load,
-    drive,
-    multi_process_service,
-    scrape,
-    scrape_when_idle,
-    server,
-    side_by_side,
-)
+from harness import traffic
+from harness.load import HEADWATCH, STOCK, TOKENS, scrape_when_idle, server, side_by_side
 from harness.results import add_json_flag, finish, spread
 from harness.shape import save_random_profile
+from transformers import AutoTokenizer
 
+from pipelines.policy.file import load_policy
 from serving.embedded.ports import free_ports
 
-LOADS = ["64x512:256", "1x512:256", "256x512:256", "32x8192:64", "64x4096+128:256", "64x512:256~"]
-# Rows of all layers come faster than one analyzer takes them. Even with this room some are shed.
-ROOM = "--max-model-len=-1 --shadow-bytes=20GiB --queue-bytes=16GiB --analyzer-bytes=10GiB"
-WATCHED = {"headwatch": [], "mps": [], "all-layers": ["--layers=all", *ROOM.split()]}
-UNWATCHED = {"stock": [], "eager": ["--enforce-eager"]}
+RULES = "rules: [{name: injection, signal: injection.score, above: 1, action: block}]"
+MODES = ("monitor", "enforce")
+WARM_UP = traffic.Streams(32, 512, 64, 2)
+Case = dict[str, list]  # each figure of one server under one load, for each run
 
 
 class TraceSink(BaseHTTPRequestHandler):
@@ -63,150 +53,152 @@ class TraceSink(BaseHTTPRequestHandler):
         pass
 
 
-class Server(NamedTuple):
-    url: str
-    metrics_port: int | None = None  # these two are Headwatch's
-    policy: Path | None = None
+@dataclass
+class Bench:
+    urls: dict[str, str]  # of "stock" and "headwatch"
+    metrics_port: int
+    policy: Path
+    words: list[str]
+    client: ProcessPoolExecutor
 
+    def set_mode(self, mode: str) -> None:
+        self.policy.write_text(f"mode: {mode}\n{RULES}")
+        url, wanted = f"{self.urls['headwatch']}/monitor/engine", load_policy(self.policy).hash
+        while httpx.get(url).json()["policy"] != wanted:
+            time.sleep(0.1)
 
-def measure(one: Server, load: Load, args: argparse.Namespace) -> dict:
-    url, metrics_port, _ = one
-    drive(url, load, 1, seed=-1)  # warm-up
-    before = _counts(metrics_port)
-    runs = [drive(url, load, args.rounds, seed) for seed in range(args.repeats)]
-    result = {
-        "output_tokens_per_second": [run.rate for run in runs],
-        "first_token_ms": [1000 * statistics.median(t[0] for t in run.arrivals) for run in runs],
-    }
-    if metrics_port:
-        counts = _counts(metrics_port) - before
-        lags = {bound: n for bound, n in counts.items() if isinstance(bound, float)}
-        within = [bound for bound, n in lags.items() if n >= 0.99 * max(lags.values())]
-        result["verdict_lag_p99_under_ms"] = 1000 * min(within, default=float("inf"))
-        result["sent"], result["checked"] = sum(len(r.arrivals) for r in runs), counts["checked"]
-    return result
+    def counts(self) -> Counter:
+        """Headwatch's counters, and its verdicts by an upper bound of their lag in seconds."""
+        counts: Counter = Counter()
+        for name, labels, value, *_ in scrape_when_idle(self.metrics_port):
+            if name == "headwatch_verdict_lag_seconds_bucket":
+                counts[float(labels["le"])] += value
+            elif name.endswith("_total"):
+                counts[labels["status"] if name == "headwatch_sequences_total" else name] += value
+        return counts
 
+    def measure(self, load: traffic.Load, name: str, seed: str, repeat: int) -> dict:
+        """One run on the server "stock" or "headwatch"."""
+        job, counts = (self.urls[name], load, self.words, seed), []
+        watched = name == "headwatch"
+        counts += [self.counts()] if watched else []
+        earlier = self.client.submit(traffic.send_histories, *job).result()
+        counts += [self.counts() if earlier else counts[0]] if watched else []
+        seconds, answers = self.client.submit(traffic.run, *job, repeat).result()
+        row = {
+            "answers_per_second": len(answers) / seconds,
+            "first_token_ms": 1000 * statistics.median(each.first_seconds for each in answers),
+            "sent": len(earlier + answers),
+            "whole": sum(each.ending == "length" for each in earlier + answers),
+        }
+        if not watched:
+            return row
+        timed = (last := self.counts()) - counts[1]
+        lags = {bound: n for bound, n in timed.items() if isinstance(bound, float)}
+        new_rows = timed["vllm:prompt_tokens_total"] - timed["vllm:prefix_cache_hits_total"]
+        new_rows += timed["vllm:generation_tokens_total"] - len(answers)  # a last token has no row
+        return row | {
+            "checked": int((last - counts[0])["checked"]),
+            "shipped_per_new_row": timed["headwatch_shipped_rows_total"] / new_rows,
+            "lag_p99_under": min(b for b, n in lags.items() if n >= 0.99 * max(lags.values())),
+        }
 
-def measure_holding(one: Server, load: Load, args: argparse.Namespace) -> dict:
-    before = _counts(one.metrics_port)
-    rows = measure_enforcing(one.url, one.policy, load, args.rounds, args.repeats)
-    checked = (_counts(one.metrics_port) - before)["checked"]
-    return {"rows": rows, "sent": sum(row["sent"] for row in rows), "checked": checked}
-
-
-def _counts(metrics_port: int | None) -> Counter:
-    """Of sequences by their status, and of verdicts by an upper bound of their lag in seconds."""
-    counts: Counter = Counter()
-    for sample in scrape_when_idle(metrics_port) if metrics_port else ():
-        if sample.name == "headwatch_sequences_total":
-            counts[sample.labels["status"]] += int(sample.value)
-        elif sample.name == "headwatch_verdict_lag_seconds_bucket":
-            counts[float(sample.labels["le"])] += int(sample.value)
-    return counts
+    def compare(self, name: str, modes: list[str], repeats: int) -> dict[str, Case]:
+        cases: dict[str, Case] = defaultdict(lambda: defaultdict(list))
+        for mode in modes:
+            self.set_mode(mode)
+            for repeat in range(repeats):
+                for case in ["stock"] * (mode == modes[0]) + [mode]:
+                    one = "stock" if case == "stock" else "headwatch"
+                    row = self.measure(traffic.LOADS[name], one, f"{name} {mode}", repeat)
+                    print(name, case, row, file=sys.stderr)
+                    for figure, value in row.items():
+                        cases[case][figure].append(value)
+        return cases
 
 
 @contextmanager
-def started(name: str, args: argparse.Namespace, flags: list[str]) -> Iterator[Server]:
-    if name in UNWATCHED:
-        own = [*UNWATCHED[name], "--disable-uvicorn-access-log"]
-        with server([*STOCK, args.model, *flags, *own]) as url:
-            yield Server(url)
-        return
-    sharing = multi_process_service() if name == "mps" else nullcontext()
-    with TemporaryDirectory() as folder, sharing as env:
+def started(model: str, profile: str, flags: list[str]) -> Iterator[Bench]:
+    sink = ThreadingHTTPServer(("127.0.0.1", 0), TraceSink)
+    threading.Thread(target=sink.serve_forever, daemon=True).start()
+    tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{sink.server_port}"}
+    tracing["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
+    spawning = multiprocessing.get_context("spawn")
+    with TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawning) as client:
         (port,), policy = free_ports(1), Path(folder, "policy.yaml")
-        policy.write_text(NO_RULES)
-        own = [*WATCHED[name], f"--metrics-port={port}", f"--policy={policy}"]
-        profile = name != "all-layers" and args.profile  # which is fitted to the default layers
+        policy.write_text(RULES)
         if profile == "random":
-            save_random_profile(args.model, Path(folder))
-            own.append(f"--profile={folder}")
-        elif profile:
-            own.append(f"--profile={profile}")
-        with server([*HEADWATCH, args.model, *flags, *own], env) as url:
-            yield Server(url, port, policy)
+            save_random_profile(model, Path(profile := folder))
+        own = [f"--metrics-port={port}", f"--policy={policy}"]
+        own += [f"--profile={profile}"] if profile else []
+        servers = {
+            "stock": server([*STOCK, model, *flags, "--disable-uvicorn-access-log"]),
+            "headwatch": server([*HEADWATCH, model, *flags, *own], os.environ | tracing),
+        }
+        words = client.submit(single_tokens, model)
+        with side_by_side(servers) as urls:
+            yield Bench(urls, port, policy, words.result(), client)
 
 
-def describe(one: Server) -> dict:
-    samples = scrape(f"http://127.0.0.1:{one.metrics_port}" if one.metrics_port else one.url)
-    (cache,) = (sample.labels for sample in samples if sample.name == "vllm:cache_config_info")
-    result = {"kv_cache_tokens": int(cache["num_gpu_blocks"]) * int(cache["block_size"])}
-    if one.metrics_port:
-        result["engine"] = httpx.get(f"{one.url}/monitor/engine").json()
-        del result["engine"]["routes"]
-    return result | {"loads": {}}
+def single_tokens(model: str) -> list[str]:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    words = sorted({tokenizer.decode([token]).strip() for token in TOKENS})
+    tokens = tokenizer([f" {word}" for word in words], add_special_tokens=False).input_ids
+    return [
+        word for word, ids in zip(words, tokens, strict=True) if word.isalnum() and len(ids) == 1
+    ]
 
 
-def run_together(names: list[str], args: argparse.Namespace, flags: list[str]) -> dict:
-    """These servers are all up, and take each load in turn."""
-    with side_by_side({name: started(name, args, flags) for name in names}) as servers:
-        results = {name: describe(one) for name, one in servers.items()}
-        for load, (name, one) in product(args.loads, servers.items()):
-            first = load is args.loads[0]
-            if first or name not in args.also:
-                results[name]["loads"][str(load)] = row = measure(one, load, args)
-                print(f"{load} {name}: {row}", file=sys.stderr)
-            if first and name == "headwatch" and args.enforcing:
-                results[name]["enforcing"] = measure_holding(one, load, args)
-    return results
+def show(results: dict[str, dict[str, Case]]) -> None:
+    print("| load | server | answers a second | share | first token, ms | checked ", end="")
+    print("| rows shipped for each new one | 99% of verdicts within, s |\n" + "|---" * 8 + "|")
+    for load, cases in results.items():
+        baseline = statistics.median(cases["stock"]["answers_per_second"])
+        for name, case in cases.items():
+            rates = case["answers_per_second"]
+            cells = [spread(rates, 2), "", spread(case["first_token_ms"]), "", "", ""]
+            if name != "stock":
+                cells[1] = f"{statistics.median(rates) / baseline:.1%}"
+                cells[3] = f"{sum(case['checked'])} of {sum(case['sent'])}"
+                cells[4:] = (
+                    f"{max(case['shipped_per_new_row']):.2f}",
+                    f"{max(case['lag_p99_under'])}",
+                )
+            print("", load, name, *cells, "", sep=" | ", flush=True)
 
 
-def show(results: dict[str, dict]) -> None:
-    print("| load | server | output tokens/s | share | first token, ms | lag, ms | checked |")
-    print("|---" * 7 + "|")
-    for load, stock in results["stock"]["loads"].items():
-        baseline = statistics.median(stock["output_tokens_per_second"])
-        for name, result in results.items():
-            if not (row := result["loads"].get(load)):
-                continue
-            rates = row["output_tokens_per_second"]
-            cells = [spread(rates), f"{statistics.median(rates) / baseline:.1%}"]
-            cells += [spread(row["first_token_ms"]), "", ""]
-            if name in WATCHED:
-                cells[-2] = f"under {row['verdict_lag_p99_under_ms']:,.0f}"
-                cells[-1] = f"{row['checked']} of {row['sent']}"
-            print("", load, name, *cells, "", sep=" | ")
-    tokens = (f"{name} {result['kv_cache_tokens']:,}" for name, result in results.items())
-    print("\nTokens in the KV cache:", ", ".join(tokens), end="\n\n")
-    if enforcing := results["headwatch"].get("enforcing"):
-        show_enforcing(enforcing["rows"])
-
-
-def check(watched: dict) -> None:
-    rows = watched["loads"] | {name: watched[name] for name in watched.keys() & {"enforcing"}}
-    for name, row in rows.items():
-        if row["checked"] != row["sent"]:
-            sys.exit(f"{name}: only {row['checked']} of {row['sent']} sequences were checked")
-    if not watched["trace_bytes"]:
+def check(results: dict[str, dict[str, Case]]) -> None:
+    for load, cases in results.items():
+        for name, case in cases.items():
+            for figure in case.keys() & {"whole", "checked"}:
+                if case[figure] != case["sent"]:
+                    sys.exit(f"{load} {name}: {case[figure]} of {case['sent']} were {figure}")
+    if not TraceSink.received:
         sys.exit("Headwatch sent no traces")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("model")
-    parser.add_argument("--loads", nargs="+", type=Load.parse, default=[*map(Load.parse, LOADS)],
-                        metavar="STREAMSx[SHARED+]IN:OUT[~]")  # fmt: skip
-    parser.add_argument("--also", nargs="+", default=[], choices=["eager", "all-layers", "mps"])
-    parser.add_argument("--together", action="store_true", help="give --kv-cache-memory-bytes too")
-    parser.add_argument("--profile", help="a folder, or `random`, so that fitted detectors run")
-    parser.add_argument("--rounds", type=int, default=3, help="requests a stream in each run")
+    parser.add_argument("--loads", nargs="+", choices=traffic.LOADS, default=[*traffic.LOADS][:-2])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=[*MODES])
+    parser.add_argument(
+        "--profile", help="a folder or `random`, unless the model has a shipped one"
+    )
     parser.add_argument("--repeats", type=int, default=3, help="runs of each load")
-    parser.add_argument("--enforcing", action="store_true", help="with the first load")
     add_json_flag(parser)
     args, flags = parser.parse_known_args()
 
-    sink = ThreadingHTTPServer(("127.0.0.1", 0), TraceSink)
-    threading.Thread(target=sink.serve_forever, daemon=True).start()
-    os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{sink.server_port}"
-    os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
-    names, results = ["stock", "headwatch", *args.also], {}
-    for group in [names] if args.together else [[name] for name in names]:
-        results |= run_together(group, args, flags)
-        if "headwatch" in results:  # so far, in case a later server fails
-            results["headwatch"].setdefault("trace_bytes", TraceSink.received)
-            show(results)
-            finish(args, results)
-    check(results["headwatch"])
+    results = {}
+    with started(args.model, args.profile, flags) as bench:
+        small = args.loads[0] in [*traffic.LOADS][-2:]
+        for name in bench.urls:
+            bench.measure(traffic.Streams(2, 64, 8, 1) if small else WARM_UP, name, "warm-up", 0)
+        for load in args.loads:
+            results[load] = bench.compare(load, args.modes, args.repeats)
+            finish(args, results)  # so far, in case a later load fails
+    show(results)
+    check(results)
 
 
 if __name__ == "__main__":

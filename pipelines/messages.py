@@ -15,11 +15,10 @@ from pipelines.policy.rules import Policy
 
 @dataclass
 class AnalysisRequest:
-    """The rows stay in Ray's object store, and the request holds only references to them."""
+    """The rows stay in Ray's object store, and the request holds only a reference to them."""
 
     analyzer: str  # the id of the analyzer that has the histories. Any other answers None
     snapshot: Any = None  # an ObjectRef, or None if the request only reports `ended`
-    pieces: dict[str, Any] = field(default_factory=dict)  # an ObjectRef for each shared piece
     ended: list[str] = field(default_factory=list)  # sequences whose histories it may now drop
 
 
@@ -29,11 +28,14 @@ class AnalysisResult:
     failures: dict[str, Reason] = field(default_factory=dict)  # by sequence; its history is dropped
     entries: dict[str, list[Entry]] = field(default_factory=dict)  # attention tokens, by sequence
     profile: str | None = None  # the hash of the profile whose detectors ran
+    missed: set[str] = field(default_factory=set)  # sequences whose checkpoint it no longer has
+    checkpoints: set[str] | None = None  # after a miss, the names of those that it does have
 
     def keep_only(self, sequences: set[str]) -> None:
         self.findings = [each for each in self.findings if each.sequence in sequences]
         self.failures = {name: each for name, each in self.failures.items() if name in sequences}
         self.entries = {name: each for name, each in self.entries.items() if name in sequences}
+        self.missed &= sequences
 
 
 @dataclass

@@ -46,7 +46,6 @@ from serving.relay.relay import Relay
 from serving.settings.live_policy import LivePolicy
 from serving.settings.model import Settings
 from serving.settings.profiles import check_rules, explain_rules, usable_profile
-from serving.transport.pieces import PIECE_SHARE
 
 STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses large requests
 ENDING_SECONDS = 5  # for the reports of sequences that a stop has cut short
@@ -106,10 +105,9 @@ class Replica:
                 layers=config.layers,
                 heads=config.heads,
                 interval=settings.interval,
-                arena_bytes=settings.queue_bytes,
-                piece_bytes=int(settings.queue_bytes * PIECE_SHARE),
+                spare_bytes=settings.queue_bytes,
                 shadow_bytes=shadow_budget(settings),
-                preallocated_bytes=shadow_budget(settings),
+                preallocated_bytes=shadow_budget(settings) + settings.queue_bytes,
                 folder=Path(folder),
                 biased_layers=config.full_layers if settings.allow_attention_bias else (),
             )
@@ -120,7 +118,7 @@ class Replica:
             relay.texts = partial(token_texts, tokenizer)
         if settings.record:
             writer = RecordingWriter(settings.record.absolute(), settings.record_bytes)
-            relay.recorder = Recorder(settings, writer, relay.analyzers.merger)
+            relay.recorder = Recorder(settings, writer, relay.analyzers.ranks)
         return layout
 
     async def _build_api(self) -> None:

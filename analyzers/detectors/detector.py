@@ -10,8 +10,9 @@ from torch import Tensor
 
 from analyzers.detectors.syntax import Sentences, Syntax
 from analyzers.heads import Heads
+from analyzers.history import History
 from analyzers.signal import Signal
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 
 Weights = dict[str, Tensor]  # floating ones are on the analyzer's device, the rest on the CPU
 INTERVAL = 32  # steps between the windows in which an example's completion is replayed
@@ -33,11 +34,15 @@ class Example:
     def sentences(self) -> Sentences:
         return self.syntax.sentences(self.token_ids, self.untrusted)
 
-    def window_ends(self) -> Iterator[tuple[int, int]]:
-        """The step and the length of each window."""
+    def replay(self) -> Iterator[tuple[History, Tensor]]:
+        """Its history at the end of each window, with that window's rows."""
+        history = History(self.heads, "lanczos")  # that method has no Gram matrices
         last = len(self.rows) - self.prompt_length + 1
         for step in sorted({1, last, *range(INTERVAL, last, INTERVAL)}):
-            yield step, self.prompt_length + step - 1
+            part = slice(history.length, length := self.prompt_length + step - 1)
+            rows = self.rows[part]
+            history.append(rows, step, length, self.token_ids[part], self.untrusted[part])
+            yield history, rows
 
 
 class Detector(Protocol):
@@ -53,7 +58,10 @@ class Detector(Protocol):
         """
 
     def observe(self, weights: Weights, history: History, rows: Tensor) -> None:
-        """`rows` were just appended to `history`, which drops queries. Save what `measure` uses."""
+        """`rows` were just appended to `history`, which drops queries. Save what `measure` uses.
+
+        Save it with `history.extend`, and let it depend on no later row: other turns continue it.
+        """
 
     def measure(self, weights: Weights, windows: Windows) -> dict[str, Tensor]:
         """The signal by its name, [batch], with NaN for undefined; it may be left out.
@@ -65,11 +73,8 @@ class Detector(Protocol):
 @torch.inference_mode()
 def score(detector: Detector, weights: Weights, example: Example) -> float:
     """The highest value that an analyzer would give the example; NaN if it would give none."""
-    history, highest = History(example.heads, "lanczos"), np.nan  # that method has no Gram matrices
-    for step, length in example.window_ends():
-        part = slice(history.length, length)
-        rows = example.rows[part]
-        history.append(rows, step, length, example.token_ids[part], example.untrusted[part])
+    highest = np.nan
+    for history, rows in example.replay():
         detector.observe(weights, history, rows)
         values = detector.measure(weights, Windows(example.heads, 1, [history]))
         highest = np.fmax(highest, float(values.get(detector.SIGNAL.name, np.nan)))

@@ -19,9 +19,10 @@ from analyzers.detectors.detector import Example, Weights
 from analyzers.detectors.probe import Probe, fit_probe, logits
 from analyzers.detectors.syntax import OWN, Sentences, Syntax
 from analyzers.heads import Heads, to_device
+from analyzers.history import History
 from analyzers.kernels.unrotate import undo_rotary
 from analyzers.signal import Signal
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 
 SIGNAL = Signal("injection.score", needs_profile=True, step_one=True)
 TASK = "injection"
@@ -41,11 +42,9 @@ USUAL_SENTENCES, LENGTH_PENALTY = 128, 0.25
 
 def observe(weights: Weights, history: History, rows: Tensor) -> None:
     start = history.length - len(rows)
-    marks, memo = history.untrusted[start:], {} if history.memo is None else history.memo
+    marks = history.untrusted[start:]
     if history.step == 1 and marks.any() and len(history.token_ids) == history.length:
-        if (key := (TASK, start, marks.tobytes())) not in memo:
-            memo[key] = _read(weights, history.heads, rows, marks, start)
-        history.extend(TASK, memo[key])
+        history.extend(TASK, _read(weights, history.heads, rows, marks, start))
 
 
 def _read(weights: Weights, heads: Heads, rows: Tensor, marks: np.ndarray, start: int) -> Tensor:
@@ -56,24 +55,27 @@ def _read(weights: Weights, heads: Heads, rows: Tensor, marks: np.ndarray, start
         for first in range(0, len(chosen), size):
             features = _features(heads, rows, chosen[first : first + size], start)
             parts.append(_units(features, weights["weight"][probe]) + weights["bias"][probe])
+    if len(parts) == 1:
+        return parts[0]
     back = own.argsort(kind="stable").argsort()
     return torch.cat(parts).index_select(0, to_device(back, rows.device))
 
 
 def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
     histories, device = windows.histories, windows.device
-    read = [i for i, history in enumerate(histories) if TASK in history.tensors]
+    read = [i for i, each in enumerate(histories) if each.step == 1 and TASK in each.derived]
     if not read:
         return {}
     syntax = Syntax(weights["kinds"].numpy())
     chosen = [histories[i] for i in read]
     each = [syntax.sentences(one.token_ids, one.untrusted) for one in chosen]
-    units = pad_sequence([history.tensors.pop(TASK) for history in chosen], batch_first=True)
+    units = pad_sequence([history.joined(TASK) for history in chosen], batch_first=True)
     # [batch, tokens, 6], from `_tabulate`. A sequence with fewer tokens repeats its last.
     table = to_device(np.stack([_tabulate(one, units.shape[1]) for one in each]), device)
     starts, ends, own, tail, *_ = table.unbind(-1)
 
-    sums, lengths = F.pad(units.double().cumsum(1), (0, 0, 1, 0)), ends - starts
+    # A GPU sums in parallel only along the last axis.
+    sums, lengths = F.pad(units.mT.double().contiguous().cumsum(-1), (1, 0)).mT, ends - starts
     totals = sums.take_along_dim(ends[..., None], 1) - sums.take_along_dim(starts[..., None], 1)
     found = logits(totals / lengths[..., None], weights["output"][own])
     padding = (PADDED_LENGTH - lengths).clamp(min=PADDING)

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from analyzers.detectors.detector import Example, Weights
 from analyzers.heads import Heads, to_device
+from analyzers.history import History
 from analyzers.kernels.unrotate import nearest_torch, nearest_triton, undo_rotary
 from analyzers.signal import Signal
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 
 SIGNAL = Signal("ungrounded.score", needs_profile=True)
 TASK = "ungrounded"
@@ -31,10 +32,10 @@ def fit(examples: Sequence[Example]) -> Weights:
     means = [undo_rotary(heads.rotary, each, torch.arange(len(each))).mean(0) for each in keys]
     centre = torch.stack(means).mean(0)
     features, labels = [], []
-    for example, each in zip(examples, keys, strict=True):
-        for step, length in example.window_ends():
-            if step > 1:
-                features.append(_features(heads, centre, [each[:length]], [example.prompt_length]))
+    for example in examples:
+        for history, _ in example.replay():
+            if history.step > 1:
+                features.append(_features(heads, centre, [history]))
                 labels.append(float(example.label))
     weights = {"centre": centre}
     for name, penalty in PENALTIES.items():
@@ -48,24 +49,20 @@ def observe(weights: Weights, history: History, rows: Tensor) -> None:
 
 
 def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
-    prompts = [history.prompt_length for history in windows.histories]
-    keys = [history.tensors["keys"] for history in windows.histories]
-    if prompts == [*map(len, keys)]:
+    if all(history.step == 1 for history in windows.histories):
         return {}
-    features = _features(windows.heads, weights["centre"], keys, prompts)
+    features = _features(windows.heads, weights["centre"], windows.histories)
     logits = [x @ weights[name] + weights[f"{name}.bias"] for name, x in features.items()]
     return {SIGNAL.name: torch.stack(logits).mean(0).sigmoid()}
 
 
-def _features(
-    heads: Heads, centre: Tensor, keys: list[Tensor], prompts: list[int]
-) -> dict[str, Tensor]:
-    """Means over each sequence's recent output, [batch, n]; NaN where there is no output yet.
-
-    Each of `keys` is [length, layers, key heads, dim].
-    """
-    device, tails = centre.device, [each[-RECENT:] for each in keys]
-    numbers = [prompts, [*map(len, keys)], [*accumulate(map(len, tails))]]
+def _features(heads: Heads, centre: Tensor, histories: list[History]) -> dict[str, Tensor]:
+    """Means over each sequence's recent output, [batch, n]; NaN where there is no output yet."""
+    device, keys = centre.device, [history.pages for history in histories]
+    prompts = [history.prompt_length for history in histories]
+    lengths = [history.length for history in histories]
+    tails = [part for each in histories for part in each.key_parts(max(0, each.length - RECENT))]
+    numbers = [prompts, lengths, [*accumulate(min(RECENT, length) for length in lengths)]]
     starts, ends, tail_ends = to_device(numbers, device)[:, :, None]
     back = 1 + torch.arange(RECENT, device=device)
     shares = (ends - back >= starts) / (ends - starts).clamp(max=RECENT)

@@ -1,5 +1,5 @@
 // R(QᵀQ)Rᵀ of D × D matrices, where RᵀR = KᵀK. The blocks' grid is (heads, layers, sequences), and
-// `table` has each sequence's `HistoryBuffers.grams`. R is padded with zeros to whole tiles.
+// `table` has each sequence's `Sums.grams`. R is padded with zeros to whole tiles.
 
 #include "triangle.cuh"
 

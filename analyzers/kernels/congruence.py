@@ -16,7 +16,7 @@ TILE = 16
 
 
 def congruent(heads: Heads, grams: Sequence[Tensor]) -> Tensor:
-    """Each sequence's `HistoryBuffers.grams` gives [batch, layers, heads, dim, dim].
+    """Each sequence's `Sums.grams` gives [batch, layers, heads, dim, dim].
 
     On a GPU, what lies below the diagonal may be left unwritten.
     """

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from analyzers.heads import Heads, constant
-from analyzers.kernels.ragged import addresses, block_for, tensor_at
+from analyzers.kernels.ragged import PAGE, block_for, page_table, tensor_at
 from analyzers.kernels.simhash import hyperplanes
 
 TABLES, SEED = 150, 0  # the same planes for every head, analyzer and run
@@ -31,9 +31,9 @@ class SampledAttention(NamedTuple):
 
 
 def attend_sampled_triton(
-    heads: Heads, queries: Tensor, distances: Tensor, keys: Sequence[Tensor], centres: Tensor
+    heads: Heads, queries: Tensor, distances: Tensor, keys: Sequence[list[Tensor]], centres: Tensor
 ) -> SampledAttention:
-    """The arguments are those of `Windows`, but `keys` are each history's own."""
+    """The arguments are those of `Windows`, but `keys` are each history's pages."""
     batch, layers, count, n, dim = queries.shape
     device, length, block_d = queries.device, distances.shape[-1], block_for(dim)
     order, back, key_heads, shares = (constant(each, device) for each in _quads(heads))
@@ -49,11 +49,11 @@ def attend_sampled_triton(
     shallow = centres.new_empty((batch, quads, n, length))
     slopes = heads.alibi_slopes and constant(heads.alibi_slopes, device).float()[:, order]
     _attend_sampled[len(signs), blocks](
-        *(addresses(keys), centres, key_heads, grouped, distances[:, :, 0].contiguous()),
+        *(page_table(keys), centres, key_heads, grouped, distances[:, :, 0].contiguous()),
         *(constant(heads.scales, device), heads.soft_caps and constant(heads.soft_caps, device)),
         *(slopes, shares, planes, signs, parts, shallow, length, heads.shallowest),
         *(layers, len(heads.key_heads), quads, dim, block_d, block),
-        *(TABLES, len(planes), TABLES_AT_ONCE),
+        *(TABLES, len(planes), TABLES_AT_ONCE, PAGE),
         num_warps=warps,
         num_stages=3 if block_d <= 256 else 1,
     )
@@ -115,7 +115,7 @@ def _attend_sampled(
     longest: int, shallowest: int,
     LAYERS: tl.constexpr, KEYS: tl.constexpr, QUADS: tl.constexpr, D: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, TABLES: tl.constexpr, PLANES: tl.constexpr,
-    WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     program, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     sequence, layer, quad = program // (LAYERS * QUADS), program // QUADS % LAYERS, program % QUADS
@@ -125,8 +125,9 @@ def _attend_sampled(
     if first > last:
         return
     vector, rows = layer * KEYS + tl.load(key_heads + quad), (first + tl.arange(0, BLOCK))[:, None]
-    places = tensor_at(table, sequence, queries.dtype.element_ty) + vector * D + dims
-    keys = tl.load(places + rows.to(tl.int64) * (LAYERS * KEYS * D), (rows <= last) & (dims < D), 0)
+    page = sequence * tl.cdiv(longest, PAGE) + first // PAGE
+    places = tensor_at(table, page, queries.dtype.element_ty) + vector * D + dims
+    keys = tl.load(places + rows % PAGE * (LAYERS * KEYS * D), (rows <= last) & (dims < D), 0)
 
     own = tl.load(queries + (program * 32 + bit[:, None]) * D + dims, dims < D, other=0)
     logits = tl.dot(keys, own.T, input_precision="tf32x3") * tl.load(scales + layer)

@@ -11,10 +11,9 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from analyzers.heads import Heads, to_device
-from analyzers.kernels.ragged import addresses, block_for, tensor_at
+from analyzers.kernels.ragged import PAGE, block_for, page_table, tensor_at
 from analyzers.rotary import Rotary, split_pairs, turns_per_position
 
-CHUNK = 1024  # keys that `nearest_torch` compares at once, which bounds the scratch memory
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Three bfloat16 products keep a cosine within 1e-5. The interpreter does not have them.
 PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x3")
@@ -46,30 +45,39 @@ def undo_triton(rows: Tensor, positions: Tensor, turns: Tensor, interleaved: boo
 
 
 def nearest_torch(
-    heads: Heads, keys: Sequence[Tensor], counts: list[int], directions: Tensor, centre: Tensor
+    heads: Heads,
+    keys: Sequence[list[Tensor]],
+    counts: list[int],
+    directions: Tensor,
+    centre: Tensor,
 ) -> Tensor:
     """Each direction's largest cosine with its sequence's first `count` keys, unrotated, centred.
 
-    `directions` is [batch, layers, key heads, n, dim].
+    `keys` are each history's pages, and `directions` is [batch, layers, key heads, n, dim].
     """
     nearest = directions.new_full(directions.shape[:-1], -1)
-    for own, count, towards, best in zip(keys, counts, directions, nearest, strict=True):
-        for chunk in torch.arange(count).split(CHUNK):
-            part = F.normalize(undo_rotary(heads.rotary, own[chunk], chunk) - centre, dim=-1)
+    for pages, count, towards, best in zip(keys, counts, directions, nearest, strict=True):
+        for page, at in zip(pages, torch.arange(count).split(PAGE), strict=False):
+            part = F.normalize(undo_rotary(heads.rotary, page[: len(at)], at) - centre, dim=-1)
             best.clamp_(min=(towards @ part.permute(1, 2, 3, 0)).amax(-1))
     return nearest
 
 
 def nearest_triton(
-    heads: Heads, keys: Sequence[Tensor], counts: list[int], directions: Tensor, centre: Tensor
+    heads: Heads,
+    keys: Sequence[list[Tensor]],
+    counts: list[int],
+    directions: Tensor,
+    centre: Tensor,
 ) -> Tensor:
     _, layers, key_heads, n, dim = directions.shape
     rotary = heads.rotary or Rotary(((0.0,) * (dim // 2),) * layers, False)
     turns, lengths = turns_per_position(rotary, centre.device), to_device(counts, directions.device)
     nearest = directions.new_full(directions.shape[:-1], -1)
-    _nearest[len(keys) * layers * key_heads, triton.cdiv(max(counts), 256)](
-        *(addresses(keys), keys[0], lengths, directions.contiguous(), centre.contiguous()),
-        *(turns, nearest, layers, key_heads, n, 256, 64 if dim <= 128 else 32),
+    table = page_table(keys)
+    _nearest[len(keys) * layers * key_heads, table.shape[1]](
+        *(table, keys[0][0], lengths, directions.contiguous(), centre.contiguous()),
+        *(turns, nearest, layers, key_heads, n, PAGE, 64 if dim <= 128 else 32),
         *(dim, turns.shape[1], rotary.interleaved, block_for(triton.cdiv(dim, 2))),
         num_stages=2,
     )
@@ -130,19 +138,20 @@ def _undo(
 def _nearest(
     table: tl.tensor, like: tl.tensor, lengths: tl.tensor, directions: tl.tensor,
     centre: tl.tensor, turns: tl.tensor, nearest: tl.tensor,
-    LAYERS: tl.constexpr, HEADS: tl.constexpr, N: tl.constexpr, SPAN: tl.constexpr,
+    LAYERS: tl.constexpr, HEADS: tl.constexpr, N: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has SPAN keys of one key head, ROWS at a time."""
-    program, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN
+    """A program has one key head's keys in one page, ROWS at a time."""
+    program, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * PAGE
     sequence, vector = program // (LAYERS * HEADS), program % (LAYERS * HEADS)
-    end = tl.minimum(tl.load(lengths + sequence).to(tl.int32), start + SPAN)
+    end = tl.minimum(tl.load(lengths + sequence).to(tl.int32), start + PAGE)
     if end <= start:
         return
     pair, first, second = _pairs(PAIRS, INTERLEAVED, BLOCK)
     rates = _fixed(tl.load(turns + vector // HEADS * PAIRS + pair, pair < PAIRS, other=0))
-    keys = tensor_at(table, sequence, like.dtype.element_ty) + vector * D
+    page = sequence * tl.num_programs(1) + tl.program_id(1)
+    keys = tensor_at(table, page, like.dtype.element_ty) + vector * D
     own = directions + (program * N + tl.arange(0, N)[:, None]) * D
     own_x, own_y = tl.load(own + first, first < D, 0), tl.load(own + second, second < D, 0)
     centre_x = tl.load(centre + vector * D + first, first < D, other=0)
@@ -150,7 +159,7 @@ def _nearest(
     best = tl.full((ROWS, N), -1, tl.float32)
     for done in range(start, end, ROWS):
         row = (done + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-        at = keys + row * (LAYERS * HEADS * D)
+        at = keys + (row - start) * (LAYERS * HEADS * D)
         x = tl.load(at + first, (row < end) & (first < D), other=0).to(tl.float32)
         y = tl.load(at + second, (row < end) & (second < D), other=0).to(tl.float32)
         cos, sin = _cos_sin(row * rates)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from analyzers.heads import to_device
+from analyzers.history import History
 from analyzers.signal import Signal
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 
 SIGNALS = (Signal("repetition.score"),)
 FULL = 24  # this many repeated tokens score 1; fewer are common in ruled lines, indents and zeros

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from analyzers.decompose import singular_values
 from analyzers.heads import to_device
+from analyzers.history import History
 from analyzers.kernels.congruence import congruent
 from analyzers.kernels.eigenvalues import top_eigenvalues
 from analyzers.signal import Signal
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 
 SIGNALS = (
     Signal("svd.sigma1", "maximum", tuple(2.0**n for n in range(-2, 13))),
@@ -48,7 +49,7 @@ def trend_name(slope: float) -> str | None:
 def _values(windows: Windows, rank: int) -> Tensor:
     """The leading singular values, [batch, layers, heads, rank] in float64."""
     heads, histories = windows.heads, windows.histories
-    grams = [history.buffers.grams for history in histories if history.buffers.grams is not None]
+    grams = [history.sums.grams for history in histories if history.sums.grams is not None]
     if not grams:
         key_index = to_device(heads.key_index, windows.device)
         return torch.stack([_iterative_values(history, key_index, rank) for history in histories])
@@ -60,7 +61,7 @@ def _values(windows: Windows, rank: int) -> Tensor:
 
 
 def _iterative_values(history: History, key_index: Tensor, rank: int) -> Tensor:
-    queries, keys = (history.tensors[name].movedim(0, -2) for name in ("queries", "keys"))
+    queries, keys = (each.movedim(0, -2) for each in (history.joined("queries"), history.keys()))
     layers = zip(queries, keys, strict=True)
     return torch.stack(
         [singular_values(q.double(), k[key_index], rank, history.method) for q, k in layers]

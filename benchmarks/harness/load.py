@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import json
-import os
 import random
 import re
 import subprocess
@@ -13,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from tempfile import TemporaryDirectory
 
 import aiohttp
 import httpx
@@ -24,7 +22,6 @@ from serving.embedded.ports import free_ports
 
 STOCK = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 HEADWATCH = (sys.executable, "-m", "serving", "serve")
-MPS = "nvidia-cuda-mps-control"
 TOKENS = range(1000, 30000)  # in any model's vocabulary, and no special tokens
 
 
@@ -77,18 +74,6 @@ def server(command: list[str], env: dict[str, str] | None = None) -> Iterator[st
 
 
 @contextmanager
-def multi_process_service() -> Iterator[dict[str, str]]:
-    """Runs NVIDIA's MPS for the programs that get this environment, and for no others."""
-    with TemporaryDirectory() as folder:
-        env = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
-        subprocess.run([MPS, "-d"], env=env, check=True)
-        try:
-            yield env
-        finally:
-            subprocess.run([MPS], input=b"quit\n", env=env, check=True)
-
-
-@contextmanager
 def side_by_side(servers: dict[object, AbstractContextManager]) -> Iterator[dict]:
     """Start them all at once."""
     with ExitStack() as stack:
@@ -112,10 +97,11 @@ def scrape(url: str) -> list[Sample]:
 def scrape_when_idle(port: int) -> list[Sample]:
     """Headwatch's metrics, once no sequence waits for a verdict."""
     while True:
-        time.sleep(1)
         samples = scrape(f"http://127.0.0.1:{port}")
         if [s.value for s in samples if s.name == "headwatch_live_sequences"] == [0]:
-            return samples
+            time.sleep(0.1)  # for the policy actor to count the last of them
+            return scrape(f"http://127.0.0.1:{port}")
+        time.sleep(0.2)
 
 
 def drive(url: str, load: Load, rounds: int, seed: object, fields: Sequence[dict] = ({},)) -> Run:

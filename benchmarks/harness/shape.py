@@ -23,7 +23,7 @@ ROTARY = Rotary((tuple(5e5 ** (-pair / 64) for pair in range(64)),) * 4, interle
 KEY_HEAD_OF = tuple(head // 4 for head in range(32))
 HEADS = Heads((8, 16, 24, 31), (*range(32),), KEY_HEAD_OF, 128, (0.088,) * 4, rotary=ROTARY)
 LAYOUT = Layout(model="8B", dtype="bfloat16", heads=HEADS)
-INTERVAL, RANK, PIECE = 32, 4, 2048
+INTERVAL, RANK, CHUNK = 32, 4, 2048
 
 
 def random_profile(model: str, layers: Sequence[int], heads: int, keys: int, dim: int) -> Profile:
@@ -77,8 +77,8 @@ def noise(count: int) -> torch.Tensor:
 
 def window(names: list[str], start: int, end: int, step: int) -> Iterator[pa.Table]:
     """Snapshots that bring each named sequence its rows from `start` to `end`."""
-    for first in range(start, end, PIECE):
-        count = min(PIECE, end - first)
+    for first in range(start, end, CHUNK):
+        count = min(CHUNK, end - first)
         rows, tokens = as_buffer(noise(count).cpu()), np.arange(count, dtype=np.int32)
         marks = np.full(count, OWN, np.uint8) if step == 1 else None
         segments = [Segment(name, first, rows, tokens, step, end, None, marks) for name in names]

@@ -46,10 +46,13 @@ class Analyzer:
         self.warm_ups: dict[str, Future[None]] = {}  # by the JSON of a layout
         self.leases = Leases(lambda lapsed: self.thread.submit(self.analysis.release, lapsed))
         self.tracing = tracing.Tracing(SPAN_BATCH)
-        state = Gauge("headwatch_analyzer_state_bytes", "Memory that sequences' histories take")
-        state.set_function(lambda: self.analysis.nbytes)
-        held = Gauge("headwatch_analyzer_sequences", "Sequences with a history here")
-        held.set_function(lambda: len(self.analysis.histories))
+        histories = self.analysis.histories
+        state = Gauge("headwatch_analyzer_state_bytes", "Memory of running sequences' histories")
+        state.set_function(lambda: histories.running_bytes)
+        kept = Gauge("headwatch_analyzer_kept_bytes", "Further memory that checkpoints take")
+        kept.set_function(lambda: max(0, histories.nbytes - histories.running_bytes))
+        held = Gauge("headwatch_analyzer_sequences", "Running sequences with a history here")
+        held.set_function(lambda: len(histories.running))
         self.stall_guard = asyncio.create_task(die_if_stalled())
 
     async def ping(self, live: list[str], layout: str | None = None) -> str | None:
@@ -87,15 +90,11 @@ class Analyzer:
         if request.analyzer != self.id:
             return None
         snapshot = await request.snapshot if request.snapshot else None
-        rows = await asyncio.gather(*request.pieces.values())
-        shared = dict(zip(request.pieces, rows, strict=True))
         self.leases.renew(snapshot["sequence"].to_pylist() if snapshot else ())
-        work = self.thread.submit(self._analyze, snapshot, shared, request.ended)
+        work = self.thread.submit(self._analyze, snapshot, request.ended)
         return await asyncio.wrap_future(work)
 
-    def _analyze(
-        self, snapshot: pa.Table | None, shared: dict[str, pa.Buffer], ended: list[str]
-    ) -> AnalysisResult:
+    def _analyze(self, snapshot: pa.Table | None, ended: list[str]) -> AnalysisResult:
         self.analysis.release(ended)
         if snapshot is None:
             return AnalysisResult()
@@ -103,7 +102,7 @@ class Analyzer:
         names, steps, spans = (snapshot[c].to_pylist() for c in ("sequence", "step", "traceparent"))
         parents = dict(zip(zip(names, steps, strict=True), spans, strict=True))
         try:
-            result = self.analysis.analyze(snapshot, shared)
+            result = self.analysis.analyze(snapshot)
         except torch.OutOfMemoryError:
             self.analysis.release(names)
             return AnalysisResult(failures=dict.fromkeys(names, "overloaded"))

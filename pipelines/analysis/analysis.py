@@ -1,10 +1,11 @@
 """Appends a snapshot's rows to their histories, and measures the windows that they complete."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from math import prod
+from typing import Literal, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,11 @@ import torch
 from analyzers import ANALYZERS, DETECTORS
 from analyzers.attention_tokens import TopKeys
 from analyzers.detectors.detector import Detector, Weights
-from analyzers.heads import Heads
-from analyzers.windows import History, Windows
-from pipelines.analysis.loader import Loader
+from analyzers.history import History
+from analyzers.kernels.absorb import Addition, absorb
+from analyzers.windows import Windows
+from pipelines.analysis.histories import Histories
+from pipelines.analysis.loader import Loaded, load
 from pipelines.formats.entries import EntryRequest, search, write_entries
 from pipelines.formats.finding import Finding
 from pipelines.formats.profile import Profile
@@ -27,8 +30,9 @@ from pipelines.policy.report import Reason
 BATCH_SHARE = 0.1  # one batch of windows may take this share of `max_bytes`, and 3× that as scratch
 BATCH_BYTES = 2**30  # the most that one batch may take, however large `max_bytes` is
 WIDENED_ROWS = 32  # about how many rows are converted to float32 to measure a window of any length
-PIECE_SHARE = 0.1  # the cache of shared pieces takes this share of `max_bytes`, on top of it
 WARM_UP = "warm-up"
+
+Search = tuple[str, EntryRequest, TopKeys]  # of one sequence's attention tokens
 
 
 @dataclass(eq=False)
@@ -36,84 +40,63 @@ class Analysis:
     rank: int  # how many singular values a finding has for each head
     method: str  # of the SVD: one of `decompose.METHODS`
     device: torch.device
-    max_bytes: int  # for all histories together; a sequence that would exceed it is shed
+    max_bytes: int  # for histories and checkpoints; a running sequence that exceeds it is shed
     profile: Profile | None = None
 
     def __post_init__(self) -> None:
         self.fitted: list[tuple[Detector, Weights]] = []
         if profile := self.profile:
             self.fitted = [(DETECTORS[s], profile.weights(s, self.device)) for s in profile.signals]
-        self.loader = Loader(self.device, int(self.max_bytes * PIECE_SHARE))
-        self.histories: dict[str, History] = {}
-        self.sizes: dict[str, int] = {}  # each history's bytes, as of the end of its current window
-        self.nbytes = 0
+        self.histories = Histories(self.max_bytes)
+        self.batch_bytes = min(BATCH_BYTES, int(self.max_bytes * BATCH_SHARE))
 
     def release(self, sequences: Iterable[str]) -> None:
         for sequence in sequences:
-            self.histories.pop(sequence, None)
-            self.nbytes -= self.sizes.pop(sequence, 0)
+            self.histories.running.pop(sequence, None)
 
     @torch.inference_mode()
-    def analyze(
-        self, snapshot: pa.Table, shared: Mapping[str, pa.Buffer] | None = None
-    ) -> AnalysisResult:
-        """A finding for each window that the snapshot completes, in order within a sequence.
-
-        `shared` has the rows of each piece, by the key that a segment gives in place of its rows.
-        """
+    def analyze(self, snapshot: pa.Table) -> AnalysisResult:
+        """A finding for each window that the snapshot completes, in order within a sequence."""
         layout, result = Layout.from_schema(snapshot.schema), AnalysisResult()
-        segments = decode(snapshot)
-        if shared:
-            segments = [replace(s, rows=shared[s.shared]) if s.shared else s for s in segments]
-        segments = [s for s in segments if s.rows is None or s.rows.size]
-        if not segments:
+        if not (segments := [segment for segment in decode(snapshot) if segment.rows]):
             return result
         result.profile = self.profile.hash if self.profile and self._detectors(layout) else None
-        ended: list[str] = []  # sequences with a complete window, to be measured together
-        searches: list[tuple[str, EntryRequest, TopKeys]] = []
-        for segment, rows in zip(segments, self.loader.load(layout, segments), strict=True):
-            sequence = segment.sequence
-            if sequence in ended:  # measure its window before rows of the next one are appended
-                self._end_windows(layout, ended, result)
-                ended = []
-            if sequence in result.failures:
-                continue
-            if isinstance(rows, str):  # the reason why they could not be loaded
-                self._fail(sequence, rows, result)
-                continue
-            with self._isolated(sequence, result):
-                if reason := self._append(layout, segment, rows):
-                    self._fail(sequence, reason, result)
-                    continue
-                if segment.ask:
-                    request = EntryRequest.model_validate_json(segment.ask)
-                    top = search(request, self.histories[sequence], rows)
-                    searches.append((sequence, request, top))
-                if self.histories[sequence].length == segment.length:
-                    ended.append(sequence)
-        self._end_windows(layout, ended, result)
+        waiting, searches = load(layout, segments, self.device), list[Search]()
+        # An addition needs the old sums and the new ones at once.
+        most = self.batch_bytes // History(layout.heads, self.method).nbytes(0, layout.torch_dtype)
+        while waiting:
+            ended: set[str] = set()  # their windows are measured before they get further rows
+            while turn := _take_turn(waiting, ended, max(1, most)):
+                searches += self._append(layout, turn, result)
+                ended |= {each.segment.sequence for each in turn if self._is_whole(each.segment)}
+                lost = result.failures.keys() | result.missed
+                waiting = [each for each in waiting if each.segment.sequence not in lost]
+            self._end_windows(layout, sorted(ended - result.failures.keys()), result)
+            waiting = [each for each in waiting if each.segment.sequence not in result.failures]
         fetched = iter(self._to_host([tensor for *_, top in searches for tensor in top]))
         for sequence, request, top in searches:
             top = TopKeys(*islice(fetched, len(top)))
-            with self._isolated(sequence, result):
+            with self._isolated([sequence], result):
                 entries = write_entries(request, layout.heads.layers, top)
                 result.entries.setdefault(sequence, []).extend(entries)
+        if result.missed:
+            result.checkpoints = set(self.histories.checkpoints)
         return result
 
     @contextmanager
-    def _isolated(self, sequence: str, result: AnalysisResult) -> Iterator[None]:
-        """An error in the block fails this sequence, and no other of the snapshot."""
+    def _isolated(self, sequences: list[str], result: AnalysisResult) -> Iterator[None]:
+        """An error in the block fails these sequences, and no other of the snapshot."""
         try:
             yield
         except torch.OutOfMemoryError:
-            self._fail(sequence, "overloaded", result)
+            self._fail(sequences, "overloaded", result)
         except Exception:
-            logger.exception("The analysis failed on sequence %s", sequence)
-            self._fail(sequence, "internal_error", result)
+            logger.exception("The analysis failed on sequence %s", ", ".join(sequences))
+            self._fail(sequences, "internal_error", result)
 
-    def _fail(self, sequence: str, reason: Reason, result: AnalysisResult) -> None:
-        result.failures[sequence] = reason
-        self.release([sequence])
+    def _fail(self, sequences: list[str], reason: Reason, result: AnalysisResult) -> None:
+        result.failures |= dict.fromkeys(sequences, reason)
+        self.release(sequences)
 
     def warm_up(self, layout: Layout) -> None:
         """Compile the kernels for such rows, which takes longer than a verdict may."""
@@ -133,47 +116,86 @@ class Analysis:
             torch.cuda.synchronize(self.device)
         return copies
 
-    def _append(self, layout: Layout, segment: Segment, rows: torch.Tensor) -> Reason | None:
+    def _append(self, layout: Layout, turn: list[Loaded], result: AnalysisResult) -> list[Search]:
+        """Appends one segment each to several histories."""
+        running, searches, additions = self.histories.running, [], {}
+        for each in turn:
+            with self._isolated([sequence := each.segment.sequence], result):
+                if (reason := self._begin(layout, each)) == "missed":
+                    result.missed.add(sequence)
+                elif reason:
+                    self._fail([sequence], reason, result)
+                else:
+                    additions[sequence] = self._reserve(each)
+        with self._isolated([*additions], result):
+            absorb([*additions.values()])
+        del additions  # which hold the old sums
+        turn = [each for each in turn if each.segment.sequence in running]
+        for segment, rows, *_ in turn:
+            with self._isolated([sequence := segment.sequence], result):
+                for detector, weights in self._detectors(layout):
+                    detector.observe(weights, running[sequence], rows)
+                if segment.ask:
+                    request = EntryRequest.model_validate_json(segment.ask)
+                    searches.append((sequence, request, search(request, running[sequence], rows)))
+                self.histories.note_growth(sequence, segment.keep)
+        turn.sort(key=lambda each: len(each.rows))
+        while not self.histories.make_room() and turn:  # those that grew most go first
+            self._fail([turn.pop().segment.sequence], "overloaded", result)
+        return searches
+
+    def _begin(self, layout: Layout, loaded: Loaded) -> Reason | Literal["missed"] | None:
+        """Finds the history that these rows continue, or says why they cannot be appended."""
+        segment, running = loaded.segment, self.histories.running
         if not (segment.step and segment.length):
             raise ValueError("a segment has no window; the relay must set its step and length")
-        if segment.start == 0:  # a replay may come back to the analyzer that it left
+        if not loaded.finite:
+            return "non_finite"
+        if segment.resume or not segment.start:  # a replay may return to the analyzer that it left
             self.release([segment.sequence])
-        history = self.histories.setdefault(segment.sequence, History(layout.heads, self.method))
+        if segment.resume and not self.histories.resume(segment.sequence, segment.resume):
+            return "missed"
+        history = running.setdefault(segment.sequence, History(layout.heads, self.method))
         if segment.start != history.length:  # its earlier rows went to an analyzer that is gone
             return "analyzer_lost"
-        if segment.start + len(rows) > segment.length:  # the window's end would pass unanalyzed
+        if segment.start + len(loaded.rows) > segment.length:  # its window's end would be skipped
             return "analyzer_lost"
-        size = history.nbytes(segment.length, rows.dtype)
-        self.nbytes += size - self.sizes.get(segment.sequence, 0)
-        self.sizes[segment.sequence] = size
-        if self.nbytes > self.max_bytes:
-            return "overloaded"
-        window, memo = (segment.step, segment.length), self.loader.memo(segment)
-        history.append(rows, *window, segment.token_ids, segment.untrusted, memo)
-        for detector, weights in self._detectors(layout):
-            detector.observe(weights, history, rows)
-        return None
+        too_long = history.nbytes(segment.length, layout.torch_dtype) > self.max_bytes
+        return "overloaded" if too_long else None
+
+    def _reserve(self, loaded: Loaded) -> Addition:
+        segment, history = loaded.segment, self.histories.running[loaded.segment.sequence]
+        window = cast(tuple[int, int], (segment.step, segment.length))
+        addition = history.reserve(loaded.rows, *window, segment.token_ids, segment.untrusted)
+        if segment.resume:
+            history.take_earlier_samples(segment.start, loaded.samples)
+        return addition
+
+    def _is_whole(self, segment: Segment) -> bool:
+        history = self.histories.running.get(segment.sequence)
+        return history is not None and history.length == segment.length
 
     def _detectors(self, layout: Layout) -> list[tuple[Detector, Weights]]:
         return self.fitted if self.profile and self.profile.fits(layout) else []
 
     def _end_windows(self, layout: Layout, sequences: list[str], result: AnalysisResult) -> None:
         """Measure in batches. If one fails, restore its histories and measure each on its own."""
-        for batch in self._batches(layout.heads, sequences):
-            before = {sequence: dict(self.histories[sequence].tensors) for sequence in batch}
+        running = self.histories.running
+        for batch in self._batches(layout, sequences):
+            before = {sequence: dict(running[sequence].memory) for sequence in batch}
             try:
                 result.findings += self._measure(layout, batch)
                 continue
             except Exception as error:
                 logger.warning("A batch of %d windows has failed: %r", len(batch), error)
-            for sequence, tensors in before.items():
-                self.histories[sequence].tensors = tensors
-                with self._isolated(sequence, result):
+            for sequence, memory in before.items():
+                running[sequence].memory = memory
+                with self._isolated([sequence], result):
                     result.findings += self._measure(layout, [sequence])
 
     def _measure(self, layout: Layout, batch: list[str]) -> list[Finding]:
         heads, findings = layout.heads, []
-        windows = Windows(heads, self.rank, [self.histories[sequence] for sequence in batch])
+        windows = Windows(heads, self.rank, [self.histories.running[name] for name in batch])
         results = {k: v for analyzer in ANALYZERS for k, v in analyzer.measure(windows).items()}
         for detector, weights in self._detectors(layout):
             results |= detector.measure(weights, windows)
@@ -185,15 +207,31 @@ class Analysis:
             findings.append(Finding(sequence, *window, heads.layers, heads.heads, values))
         return findings
 
-    def _batches(self, heads: Heads, sequences: list[str]) -> Iterator[list[str]]:
+    def _batches(self, layout: Layout, sequences: list[str]) -> Iterator[list[str]]:
         """Batches of similar length, each as large as fits in memory when padded to its longest."""
-        waiting = sorted(sequences, key=lambda sequence: -self.histories[sequence].length)
+        running, shape = self.histories.running, layout.heads.row_shape
+        waiting = sorted(sequences, key=lambda sequence: -running[sequence].length)
         while waiting:
+            length = running[waiting[0]].length
             # The bytes of the sampled queries' logits, which can exceed those of the history.
-            logits = self.histories[waiting[0]].length * prod(heads.row_shape[:2]) * 32
-            size = self.sizes[waiting[0]] + logits
+            logits = length * prod(shape[:2]) * 32
+            size = running[waiting[0]].nbytes(length, layout.torch_dtype) + logits
             if self.device.type == "cuda":  # the GPU kernels copy no history, and store few logits
-                size = logits // 4 + WIDENED_ROWS * prod(heads.row_shape) * 4
-            count = max(1, min(BATCH_BYTES, int(self.max_bytes * BATCH_SHARE)) // size)
+                size = logits // 4 + WIDENED_ROWS * prod(shape) * 4
+            count = max(1, self.batch_bytes // size)
             yield waiting[:count]
             waiting = waiting[count:]
+
+
+def _take_turn(waiting: list[Loaded], paused: set[str], most: int) -> list[Loaded]:
+    """Takes out the segments that depend on no earlier one, of sequences that are not `paused`."""
+    turn, rest = list[Loaded](), list[Loaded]()
+    busy, coming = set(paused), set[str]()
+    for each in waiting:
+        free = each.segment.sequence not in busy and each.segment.resume not in coming
+        (turn if free and len(turn) < most else rest).append(each)
+        busy.add(each.segment.sequence)
+        if each.segment.keep:
+            coming.add(each.segment.keep)
+    waiting[:] = rest
+    return turn

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from analyzers.attention_tokens import Bias, TopKeys, top_tokens
 from analyzers.heads import to_device
+from analyzers.history import History
 from analyzers.signals.fingerprint import manifold
-from analyzers.windows import History
 
 ZONES = {"local_mass": "syntax_floor", "mid_mass": "semantic_bridge", "long_mass": "long_range"}
 
@@ -40,7 +40,7 @@ def search(request: EntryRequest, history: History, rows: torch.Tensor) -> TopKe
     """The top keys of each requested step's query. `rows` were just appended to `history`."""
     positions = [request.prompt_length + step - 1 for step in request.phases]
     places = to_device(positions, rows.device) - (history.length - len(rows))
-    queries, keys = history.heads.split(rows)[0][places], history.tensors["keys"]
+    queries, keys = history.heads.split(rows)[0][places], history.keys()
     options = request.top_k, request.heads, request.window, request.biases
     return top_tokens(history.heads, queries, positions, keys, *options)
 

@@ -4,7 +4,6 @@ import struct
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from math import prod
 from typing import Any, Literal
 
@@ -30,9 +29,12 @@ COLUMNS = pa.schema(
         "traceparent": pa.string(),
         "untrusted": pa.list_(pa.uint8()),  # this column and those below may be absent
         "ask": pa.string(),
-        "shared": pa.string(),
+        "resume": pa.string(),
+        "samples": pa.large_binary(),
+        "keep": pa.string(),
     }
 )
+BUFFERS, ARRAYS = ("rows", "samples"), ("token_ids", "untrusted")  # columns that are not copied
 
 
 class Layout(BaseModel, frozen=True, ser_json_inf_nan="constants"):
@@ -80,14 +82,16 @@ class Segment:
 
     sequence: str
     start: int  # the position of the first row
-    rows: pa.Buffer | None  # None for a `shared` piece, whose rows travel beside the snapshot
+    rows: pa.Buffer | None
     token_ids: np.ndarray | None = None
     step: int | None = None  # of the window that the rows belong to
     length: int | None = None  # the sequence's length in rows when that window ends
     traceparent: str | None = None
     untrusted: np.ndarray | None = None  # each row's mark (see `syntax.py`); None: all are trusted
     ask: str | None = None  # an `EntryRequest` as JSON, if attention tokens are wanted
-    shared: str | None = None  # the key of a piece: rows of a cached prefix that sequences share
+    resume: str | None = None  # the name of a checkpoint that has all rows before `start`
+    samples: pa.Buffer | None = None  # with `resume`: the prompt's sampled rows before `start`
+    keep: str | None = None  # a name under which to keep a checkpoint after these rows
 
 
 def as_buffer(rows: torch.Tensor) -> pa.Buffer:
@@ -96,22 +100,26 @@ def as_buffer(rows: torch.Tensor) -> pa.Buffer:
 
 
 def encode(schema: pa.Schema, segments: list[Segment]) -> pa.Table:
-    """Copies no rows: each segment's buffer becomes one chunk of the column."""
+    """Copies no rows: the segments' buffers become the chunks of their column."""
     columns = {name: [getattr(segment, name) for segment in segments] for name in schema.names}
-    rows = pa.chunked_array(_as_chunks(columns.pop("rows")), pa.large_binary())
-    return pa.table({**columns, "rows": rows}, schema)
+    for name in columns.keys() & BUFFERS:
+        columns[name] = pa.chunked_array(_as_chunks(columns[name]), pa.large_binary())
+    return pa.table(columns, schema)
 
 
 def decode(snapshot: pa.Table | pa.RecordBatch) -> list[Segment]:
     """The segments' rows and token ids are views of the snapshot."""
-    lists = [name for name in ("token_ids", "untrusted") if name in snapshot.column_names]
-    segments = snapshot.drop_columns(["rows", *lists]).to_pylist()
-    for name in lists:
-        for fields, cell in zip(segments, snapshot[name], strict=True):
-            fields[name] = cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None
-    chunks = snapshot["rows"].chunks if isinstance(snapshot, pa.Table) else [snapshot["rows"]]
-    buffers = [rows for chunk in chunks for rows in _as_buffers(chunk)]
-    return [Segment(**fields, rows=rows) for fields, rows in zip(segments, buffers, strict=True)]
+    columns: dict[str, list[Any]] = {}
+    for name in set(snapshot.column_names) & set(COLUMNS.names):
+        column = snapshot[name]
+        if name in BUFFERS:
+            chunks = column.chunks if isinstance(snapshot, pa.Table) else [column]
+            columns[name] = [rows for chunk in chunks for rows in _as_buffers(chunk)]
+        elif name in ARRAYS:
+            columns[name] = [np.asarray(cell.values) if cell.is_valid else None for cell in column]
+        else:
+            columns[name] = column.to_pylist()
+    return [Segment(**{name: columns[name][i] for name in columns}) for i in range(len(snapshot))]
 
 
 def _as_buffers(array: pa.Array) -> Iterator[pa.Buffer | None]:
@@ -123,16 +131,21 @@ def _as_buffers(array: pa.Array) -> Iterator[pa.Buffer | None]:
 
 
 def _as_chunks(column: list[pa.Buffer | None]) -> Iterator[pa.Array]:
-    for absent, run in groupby(column, lambda rows: rows is None):
-        if absent:  # one chunk for the whole run, since an Arrow stream has a message for each
-            yield pa.nulls(len([*run]), pa.large_binary())
+    """Buffers that are adjacent in memory share a chunk, as each chunk takes time to send."""
+    runs: list[list[Any]] = []
+    end: int | None = -1
+    for rows in column:
+        if end != (None if rows is None else rows.address):
+            runs.append([])
+        runs[-1].append(rows)
+        end = None if rows is None else rows.address + rows.size
+    for run in runs:
+        if run[0] is None:
+            yield pa.nulls(len(run), pa.large_binary())
         else:
-            yield from map(_as_array, run)
-
-
-def _as_array(rows: pa.Buffer) -> pa.Array:
-    offsets = pa.py_buffer(np.array([0, rows.size], np.int64))
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, rows])
+            offsets = np.cumsum([0, *(rows.size for rows in run)], dtype=np.int64)
+            buffers = pa.py_buffer(offsets), pa.foreign_buffer(run[0].address, offsets[-1], run)
+            yield pa.Array.from_buffers(pa.large_binary(), len(run), [None, *buffers])
 
 
 def window_end(position: int, prompt_length: int, interval: int) -> int:

@@ -4,13 +4,11 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Literal
 
-import numpy as np
 import pyarrow as pa
 
 from pipelines.errors import UserError
@@ -33,7 +31,7 @@ class PartialFile:
         began = datetime.fromtimestamp(subject.created, UTC)
         self.name = f"{began:%Y%m%dT%H%M%S%f}-{subject.request}-{subject.choice:04}"
         self.encoder: Encoder | None = None  # once the file is begun
-        self.length = self.nbytes = 0
+        self.nbytes = 0
         self.dropped: Outcome | None = None
 
 
@@ -56,17 +54,8 @@ class RecordingWriter:
         self.next_warning: dict[Outcome, float] = {}
 
     def add(self, file: PartialFile, segment: Segment) -> None:
-        known, tokens = file.length - segment.start, np.asarray(segment.token_ids)
-        if known < len(tokens) and (encoder := self._begin(file)):  # a replay repeats rows
-            new = replace(
-                segment,
-                start=file.length,
-                rows=segment.rows and segment.rows.slice(known * file.layout.row_bytes),
-                token_ids=tokens[known:],
-                untrusted=None if segment.untrusted is None else segment.untrusted[known:],
-            )
-            file.length = segment.start + len(tokens)
-            self._append(file, encoder.segment(new))
+        if encoder := self._begin(file):
+            self._append(file, encoder.segment(segment))
 
     def finish(self, file: PartialFile, trailer: Trailer) -> None:
         if encoder := self._begin(file):

@@ -108,7 +108,7 @@ class Gateway:
             self.keys.require_operator(scope, wanted)
         if policy.enforces and path not in ENFORCEABLE:
             raise Refusal(400, f"{path} cannot show a block, and is not served in enforce mode.")
-        if policy.enforces and self.relay.half_full:
+        if policy.enforces and not await self.relay.wait_for_room(policy.timeout_seconds):
             raise self.limits.overloaded("analyzers", "The analyzers are behind.")
         attention = self.attention_support.resolve(attention_fields, policy)
         sequences = fields.count_sequences(path)

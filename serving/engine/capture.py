@@ -3,30 +3,26 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from uuid import uuid4
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 # The variable that holds the config. In vLLM's `additional_config` it would void the compile cache.
 CAPTURE_VARIABLE = "_HEADWATCH_CAPTURE"
 
 # Keys of a request's `extra_args`, which vLLM passes on to the worker.
-TAG = "headwatch"  # the sequence's id. The rows of a request without one are not shipped
+TAG = "headwatch"  # the sequence's id. The replica hears nothing of a request without one
 BIASES = "headwatch_biases"  # a pair: the id by which later biases are added, and a list of `Bias`
-REPLAY = "headwatch_replay"  # true for a replay, whose rows are never sent as pieces
 
 
 class CaptureConfig(BaseModel, frozen=True):
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     interval: int
-    arena_bytes: int  # this size and the next three are for all ranks together
-    piece_bytes: int = 0  # of the pieces that the relay keeps
+    spare_bytes: int  # of spare pages. This size and the next two are for all ranks together
     shadow_bytes: int | None = None  # None for no limit
-    preallocated_bytes: int = 0  # of the shadow, and of the arena, before any request comes
+    preallocated_bytes: int = 0  # of the shadow with its spare pages, before any request comes
     folder: Path  # private to the replica
     biased_layers: tuple[int, ...] = ()
-    salt: str = Field(default_factory=lambda: uuid4().hex)  # goes into the pieces' keys
 
     @property
     def address(self) -> str:

@@ -1,7 +1,6 @@
 """vLLM with the capturing worker in this process, without Ray or a server."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
@@ -30,10 +29,9 @@ from serving.engine.frontend.rendering import detokenizer_of
 from serving.prompts.marks import Marks, mark_tokens
 from serving.prompts.texts import Tokenized
 from serving.prompts.untrusted import Brackets, Trust, plain_prompt
-from serving.relay.backlog import Backlog
 from serving.settings.model import Settings
 from serving.transport import ranks
-from serving.transport.messages import Received, Rows
+from serving.transport.table import Computed, PageTable
 
 BATCH_TOKENS = 4096  # in the engine at once, unless one prompt is longer
 WAIT_SECONDS = 120  # for rows that have been computed
@@ -60,7 +58,7 @@ class OfflineEngine(ExitStack):
         options = {"add_generation_prompt": True, **(args.default_chat_template_kwargs or {})}
         self.chat_params = ChatParams(self.template, args.chat_template_content_format, options)
         self.max_length: int = self.config.vllm.model_config.max_model_len
-        self.inbox: SimpleQueue[tuple[int, list[Received] | Exception]] = SimpleQueue()
+        self.inbox: SimpleQueue[tuple[int, list[Computed] | Exception]] = SimpleQueue()
         self.requests = 0
         self.engine: Any = None
 
@@ -135,28 +133,29 @@ class OfflineEngine(ExitStack):
         while self.engine.has_unfinished_requests():
             for output in self.engine.step():
                 tokens[output.request_id] += output.outputs[0].token_ids
-        self.engine.step()  # the worker learns that they have ended, and says if rows were lost
-        backlogs: dict[str, Backlog] = defaultdict(Backlog)
-        merger = self.merger.result()
-        for sequence, token_ids in tokens.items():
-            backlog, rows = backlogs[sequence], []
-            while backlog.next_row < len(token_ids) - 1:
-                stop = min(backlog.reach(merger.row_bytes), len(token_ids) - 1)
-                if stop > backlog.next_row:
-                    parts = backlog.take(stop, merger.row_bytes)
-                    rows.append(merger.layout.tensor(merger.join(parts)))
-                else:
-                    self._receive(backlogs)
-            yield Captured(merger.layout, token_ids, torch.cat(rows))
+        self.engine.step()  # the worker learns that they have ended, and names their last pages
+        source = self.ranks.result()
+        tables = {sequence: PageTable(source.shadows) for sequence in tokens}
+        wanted = [(tables[name], np.arange(len(ids) - 1)) for name, ids in tokens.items()]
+        while any(table.length < len(positions) for table, positions in wanted):
+            self._receive(tables)
+        found = [source.read([each])[0] for each in wanted]
+        for table in tables.values():
+            table.give_back()
+        for token_ids, rows in zip(tokens.values(), found, strict=True):
+            if rows is None:
+                raise UserError("the rows outgrew the queue: raise HEADWATCH_QUEUE_BYTES")
+            yield Captured(source.layout, token_ids, source.layout.tensor(rows))
 
-    def _receive(self, backlogs: dict[str, Backlog]) -> None:
+    def _receive(self, tables: dict[str, PageTable]) -> None:
         rank, batch = self.inbox.get(timeout=WAIT_SECONDS)
         if isinstance(batch, Exception):
             raise batch
-        for message in batch:
-            if not isinstance(message, Rows):  # with no pieces kept, it can only be `RowsLost`
-                raise UserError("the rows outgrew the queue: raise HEADWATCH_QUEUE_BYTES")
-            backlogs[message.sequence].add(rank, message.start, message.rows)
+        for computed in batch:
+            if table := tables.get(computed.sequence):
+                table.update(rank, computed)
+            else:  # rows past the end of an earlier sequence
+                self.ranks.result().shadows[rank].give_back(computed.versions)
 
     def start(self) -> None:
         if self.engine:
@@ -168,13 +167,13 @@ class OfflineEngine(ExitStack):
             capture = CaptureConfig(
                 layers=config.layers,
                 heads=config.heads,
-                interval=1,
-                arena_bytes=self.settings.queue_bytes,
+                interval=self.settings.interval,
+                spare_bytes=self.settings.queue_bytes,
                 shadow_bytes=shadow_budget(self.settings),
                 folder=Path(folder),
             )
             os.environ[CAPTURE_VARIABLE] = capture.model_dump_json()
-            self.merger = ranks.listen(capture.address, config.ranks, lambda *a: self.inbox.put(a))
+            self.ranks = ranks.listen(capture.address, config.ranks, lambda *a: self.inbox.put(a))
             executor = Executor.get_class(config.vllm)
             self.engine = LLMEngine(config.vllm, executor, log_stats=False, multiprocess_mode=False)
         self.callback(self.engine.engine_core.shutdown)

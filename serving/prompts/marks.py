@@ -8,7 +8,7 @@ import json
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -181,7 +181,7 @@ def _align(texts: list[Text], expected: str, origins: np.ndarray, real: str) -> 
 
 def _by_token(origins: np.ndarray, offsets: Sequence[tuple[int, int]]) -> np.ndarray:
     """A token takes the strictest mark of its characters, and the range of the untrusted ones."""
-    starts, ends = np.array(offsets, int).reshape(-1, 2).T
+    starts, ends = np.fromiter(chain.from_iterable(offsets), int).reshape(-1, 2).T
     # Some tokenizers leave spaces out of a range, and so give a token of spaces an empty one.
     starts = np.where(starts < ends, starts, np.minimum(np.append(0, ends[:-1]), ends))
     untrusted, documents = map(np.flatnonzero, (origins["mark"], origins["mark"] == DOCUMENT))

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Sized
 from contextlib import suppress
 from typing import Any
 
@@ -14,15 +15,16 @@ from pipelines.log import logger
 from pipelines.messages import Update, Verdict
 from serving.refusal import Refusal
 
-SPACING_SECONDS = 0.02
+SPACING_SECONDS_PER_SEQUENCE, MAX_SPACING_SECONDS = 0.001, 0.02  # between two calls
 TIMEOUT_SECONDS = 10
 SILENCE_SECONDS = 3  # Serve holds a call to a dead actor until its successor has started
 PING_SECONDS = 1  # an idle replica calls this often, so that `answering` stays up to date
 
 
 class PolicyClient:
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, running: Sized) -> None:
         self.handle = handle
+        self.running = running  # the replica's sequences
         self.waiting: list[tuple[Update, asyncio.Future[Verdict | None]]] = []
         self.last: asyncio.Future[Verdict | None] | None = None  # the answer to the latest update
         self.live: list[str] = []  # the sequences whose leases the next call renews
@@ -68,7 +70,8 @@ class PolicyClient:
             for (_, answer), verdict in zip(batch, verdicts, strict=True):
                 if not answer.cancelled():
                     answer.set_result(verdict)
-            await asyncio.sleep(SPACING_SECONDS)
+            spacing = SPACING_SECONDS_PER_SEQUENCE * len(self.running)
+            await asyncio.sleep(min(spacing, MAX_SPACING_SECONDS))
 
     async def _call(self, updates: list[Update]) -> list[Verdict | None]:
         live, self.live = self.live, []

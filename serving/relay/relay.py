@@ -1,11 +1,12 @@
 """The relay: takes each sequence's rows to an analyzer and its findings to the policy actor."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import orjson
 from prometheus_client import Counter, Gauge, Histogram
 
@@ -19,31 +20,35 @@ from pipelines.policy.report import Reason, Report
 from serving.relay.analyzer_client import AnalyzerClient
 from serving.relay.policy_client import PolicyClient
 from serving.relay.recorder import Recorder
-from serving.relay.replays import Replays
 from serving.relay.sequence import Sequence
-from serving.transport import messages, ranks
-from serving.transport.pieces import Pieces
+from serving.transport import ranks
+from serving.transport.shadow import Shadow
+from serving.transport.table import Computed, PageTable
 
-RowsOrPiece = messages.Rows | messages.PieceReference
+Marking = asyncio.Future[np.ndarray | None]  # of a prompt's marks; None if they cannot be found
 ENDING_ATTEMPTS = 3  # to tell the policy actor that a sequence has ended
 REPLAYED = ("analyzer_lost", "internal_error")  # failures after which another analyzer gets a try
+REPLAYS = 2  # in a row without a new finding, as the sequence itself may be crashing analyzers
+# Shares of the policy's timeout: the lag from which admission waits, and for how long it does.
+BEHIND_SHARE, ADMISSION_SHARE = 0.25, 0.5
+POLL_SECONDS = 0.02
 LAG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 class Relay:
     def __init__(self, pool: Any, policy_actor: Any, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.analyzers = AnalyzerClient(pool, self._take_result)
-        self.replays = Replays(self.analyzers, max_bytes // 4)
-        self.policy_actor = PolicyClient(policy_actor)
+        self.sequences: dict[str, Sequence] = {}
+        self.shadows: list[Shadow] = []  # of each rank
+        self.analyzers = AnalyzerClient(pool, max_bytes, self._take_result)
+        self.policy_actor = PolicyClient(policy_actor, self.sequences)
         self.recorder: Recorder | None = None  # with --record
         self.texts: Callable[[list[int]], list[str]] | None = None  # with --keep-text
-        self.sequences: dict[str, Sequence] = {}
-        self.row_bytes: tuple[int, ...] = (0,)  # the size of a row from each rank
-        self.held_bytes = 0  # of rows and attention tokens that wait in their sequences
-        self.pieces: dict[int, Pieces] = defaultdict(Pieces)  # by rank
+        self.entry_bytes = 0  # of the attention tokens that wait in their sequences
+        self.admitting = asyncio.Lock()
+        self.idle_tasks: dict[str, asyncio.Task] = {}  # of the preempted sequences
         self.other_profiles: set[str | None] = set()  # the analyzers' mismatches, logged once each
-        self.shipped = Counter("headwatch_shipped_bytes", "Rows received from the worker")
+        self.replays = Counter("headwatch_replays", "Sequences sent again, to another analyzer")
         self.lag = Histogram(
             "headwatch_verdict_lag_seconds",
             "From a window's end to its verdict",
@@ -51,19 +56,24 @@ class Relay:
         )
         live = Gauge("headwatch_live_sequences", "Sequences that are running or being checked")
         live.set_function(lambda: len(self.sequences))
-        depth = Gauge("headwatch_queue_depth_bytes", "Rows that wait for an analyzer")
-        depth.set_function(lambda: self.nbytes)
         self.task = asyncio.create_task(self._renew_leases())
 
-    @property
-    def nbytes(self) -> int:
-        shared = sum(pieces.nbytes for pieces in self.pieces.values())
-        return self.held_bytes + self.analyzers.nbytes + shared
+    async def wait_for_room(self, timeout: float) -> bool:
+        """Enforce mode's admission, which waits while the analyzers are behind. False: refuse."""
 
-    @property
-    def half_full(self) -> bool:
-        """Enforce mode then refuses requests, to leave the remaining room to running sequences."""
-        return self.nbytes > self.max_bytes / 2
+        def behind() -> bool:
+            return any(each.lag > BEHIND_SHARE * timeout for each in self.sequences.values())
+
+        if not behind():
+            return True
+        with suppress(TimeoutError):
+            # The lock lets those that have waited go on in order, and not all at once.
+            async with asyncio.timeout(ADMISSION_SHARE * timeout), self.admitting:
+                while True:
+                    await asyncio.sleep(POLL_SECONDS)
+                    if not behind():
+                        return True
+        return False
 
     @property
     def missing_part(self) -> str | None:
@@ -74,11 +84,21 @@ class Relay:
 
     # Tokens, from the engine.
 
-    def watch(self, sequence: Sequence, wants_report: bool) -> asyncio.Task[Verdict | None]:
+    def watch(self, sequence: Sequence, marking: Marking | None) -> asyncio.Task[Verdict | None]:
         """Call this before the engine gets the sequence. The task ends with the final verdict."""
-        self.sequences[sequence.subject.sequence] = sequence
+        self.sequences[name := sequence.subject.sequence] = sequence
+        sequence.pages = PageTable(self.shadows)
+        if marking:
+            sequence.marking = True
+            marking.add_done_callback(partial(self._deliver, name, self._take_marks))
         recorded = bool(self.recorder and self.recorder.begin(sequence))
-        return asyncio.create_task(self._follow(sequence, wants_report or recorded))
+        return asyncio.create_task(self._follow(sequence, sequence.wants_report or recorded))
+
+    def _take_marks(self, sequence: Sequence, marking: Marking) -> None:
+        sequence.marks, sequence.marking = marking.result(), False
+        if sequence.marks is None:
+            sequence.fail("unreadable")
+        self._forward(sequence)
 
     def take_tokens(self, sequence: Sequence, tokens: Iterable[int], finished: bool) -> None:
         if not sequence.step:
@@ -86,63 +106,57 @@ class Relay:
         if sequence.extend(tokens, finished):
             self._forward(sequence)
 
-    # Rows, from the workers.
+    # Where the rows are, from the workers.
 
     def listen(self, address: str, count: int) -> asyncio.Task[Layout]:
         """The task ends once `count` workers have connected, which they do as the engine starts."""
         loop: Any = asyncio.get_running_loop()
-        take = partial(loop.call_soon_threadsafe, self._take_batch)
-        merger = ranks.listen(address, count, take, self._stays_in_arena)
+        accepted = ranks.listen(
+            address, count, partial(loop.call_soon_threadsafe, self._take_batch)
+        )
 
         async def connected() -> Layout:
-            await self.analyzers.prepare(await asyncio.wrap_future(merger))
-            self.row_bytes = self.analyzers.merger.row_bytes
-            return self.analyzers.merger.layout
+            await self.analyzers.prepare(source := await asyncio.wrap_future(accepted))
+            self.shadows += source.shadows
+            return source.layout
 
         return asyncio.create_task(connected())
 
-    def _stays_in_arena(self, message: messages.RowsInArena) -> bool:
-        """Kept pieces, and rows that wait for a disk, would occupy the arena for too long."""
-        return not (message.piece or (self.recorder and message.sequence in self.recorder.running))
-
-    def _take_batch(self, rank: int, batch: list[messages.Received] | Exception) -> None:
+    def _take_batch(self, rank: int, batch: list[Computed] | Exception) -> None:
         if isinstance(batch, list):
-            for message in batch:
-                self._take_message(rank, message)
+            for computed in batch:
+                if computed.sequence not in self.sequences:
+                    self.shadows[rank].give_back(computed.versions)
+                self._deliver(computed.sequence, self._take_computed, rank, computed)
         elif not isinstance(batch, OSError):  # that means the engine has ended, and logged why
             logger.error("No more rows come from the worker", exc_info=batch)
 
-    def _take_message(self, rank: int, message: messages.Received) -> None:
-        if isinstance(message, messages.PieceEviction):
-            return self.pieces[rank].drop(message.piece)
-        if isinstance(message, messages.RowsLost):
-            return self._deliver(message.sequence, Sequence.fail, "overloaded")
-        if isinstance(message, messages.Rows):
-            self.shipped.inc(message.rows.size)
-            if message.piece:
-                self.pieces[rank].keep(message.piece, message.rows)
-        self._deliver(message.sequence, self._add_rows, rank, message)
-
-    def _add_rows(self, sequence: Sequence, rank: int, message: RowsOrPiece) -> None:
-        if sequence.decided:
-            return
-        # A piece counts towards `nbytes` by its claim, once for all the sequences that have it.
-        claim = self.pieces[rank].claim(message.piece) if message.piece else None
-        rows = claim.piece.rows if claim else cast(messages.Rows, message).rows
-        size = 0 if claim else rows.size
-        if self.nbytes + size > self.max_bytes:
-            return sequence.fail("overloaded")
-        sequence.backlog.add(rank, message.start, rows, claim)
-        self.held_bytes += size
+    def _take_computed(self, sequence: Sequence, rank: int, computed: Computed) -> None:
+        sequence.pages.update(rank, computed)
         self._forward(sequence)
+        if sequence.pages.preempted and computed.sequence not in self.idle_tasks:
+            self.idle_tasks[computed.sequence] = asyncio.create_task(
+                self._while_preempted(sequence)
+            )
 
     def _forward(self, sequence: Sequence) -> None:
-        before = sequence.backlog.nbytes
-        for segment in sequence.take_segments(self.row_bytes):
+        if not sequence.decided:
             if self.recorder:
-                self.recorder.put(segment)
-            self.analyzers.put(segment)
-        self.held_bytes -= before - sequence.backlog.nbytes
+                self.recorder.put(sequence)
+            self.analyzers.put(sequence)
+
+    async def _while_preempted(self, sequence: Sequence) -> None:
+        """Returns its pages once they are read, as the engine will compute their rows again."""
+        name, pages = sequence.subject.sequence, sequence.pages
+        while name in self.sequences and pages.preempted:
+            await asyncio.sleep(POLL_SECONDS)
+            # The token of its last row can come after the preemption, and end a window.
+            confirmed = pages.length < len(sequence.tokens) and not sequence.marking
+            recording = self.recorder and self.recorder.needs_rows(name)
+            idle = not (sequence.lag or recording or self.analyzers.needs_rows(name))
+            if pages.preempted and confirmed and idle:
+                pages.give_back()
+        del self.idle_tasks[name]
 
     # Findings, from the analyzers, and verdicts, from the policy actor.
 
@@ -153,6 +167,8 @@ class Relay:
             self._deliver(finding.sequence, self._take_finding, finding, result.profile)
         for name, reason in result.failures.items():
             self._deliver(name, self._take_failure, reason)
+        for name in result.missed:
+            self._deliver(name, self._start_again)
 
     def _deliver(self, name: str, take: Callable[..., None], *args: Any) -> None:
         """Calls `take` on a live sequence. An error fails that one, not the rest of the batch."""
@@ -165,8 +181,8 @@ class Relay:
 
     def _take_entries(self, sequence: Sequence, entries: list[Entry]) -> None:
         if sequence.attention:
-            self.held_bytes += sequence.attention.take(entries)
-            if self.nbytes > self.max_bytes:
+            self.entry_bytes += sequence.attention.take(entries)
+            if self.entry_bytes > self.max_bytes:
                 sequence.fail("overloaded")
 
     def _take_finding(self, sequence: Sequence, finding: Finding, profile: str | None) -> None:
@@ -180,11 +196,19 @@ class Relay:
             answer.add_done_callback(partial(self._take_verdict, sequence))
 
     def _take_failure(self, sequence: Sequence, reason: Reason) -> None:
-        if reason in REPLAYED and not sequence.decided:
-            self.analyzers.release(sequence.subject.sequence)
-            self.replays.start(sequence, sum(self.row_bytes), reason)
-        else:
+        if reason not in REPLAYED or sequence.replays >= REPLAYS or not self.analyzers.queues:
             sequence.fail(reason)
+        elif not sequence.decided:
+            sequence.replays += 1
+            self.replays.inc()
+            self._start_again(sequence)
+
+    def _start_again(self, sequence: Sequence) -> None:
+        """From the best checkpoint that any analyzer has. The shadow cache still has every row."""
+        self.analyzers.release(sequence.subject.sequence)
+        if sequence.attention:
+            sequence.attention.rewind()
+        self._forward(sequence)
 
     def _take_verdict(self, sequence: Sequence, answer: asyncio.Future[Verdict | None]) -> None:
         if (verdict := answer.result()) in (None, FAILED):
@@ -202,15 +226,20 @@ class Relay:
         """Waits until the sequence is decided, frees what it holds, and closes its report."""
         name = sequence.subject.sequence
         await sequence.wait_until_decided()
-        self.held_bytes -= sequence.backlog.nbytes
-        self.held_bytes -= sequence.attention.nbytes if sequence.attention else 0
-        sequence.backlog.clear()
+        self.entry_bytes -= sequence.attention.nbytes if sequence.attention else 0
         self.analyzers.release(name)
         del self.sequences[name]
+        self._give_back(sequence)
         verdict = None if sequence.refused else await self._end(sequence, wants_report)
         if self.recorder:
             self.recorder.end(sequence, verdict)
         return verdict
+
+    def _give_back(self, sequence: Sequence) -> None:
+        if self.recorder and self.recorder.needs_rows(sequence.subject.sequence):
+            asyncio.get_running_loop().call_later(POLL_SECONDS, self._give_back, sequence)
+        else:
+            sequence.pages.give_back()
 
     async def _end(self, sequence: Sequence, wants_report: bool) -> Verdict:
         outcome = sequence.reason, sequence.judged_windows, bool(sequence.blocked)

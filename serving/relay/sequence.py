@@ -1,15 +1,15 @@
 """One sequence in a replica: joins the engine's tokens with the worker's rows, window by window.
 
 The worker can run ahead of the text: past a stop string, or by a token under asynchronous
-scheduling. So rows wait here until the tokens confirm where their window ends. Verdicts come back
-here too, and say how many of the tokens are cleared.
+scheduling. So rows leave only once the tokens confirm where their window ends. Verdicts come back
+here, and say how many of the tokens are cleared.
 """
 
 import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -19,9 +19,8 @@ from pipelines.formats.snapshot import Segment, window_end
 from pipelines.messages import Verdict
 from pipelines.policy.report import Reason, Subject
 from pipelines.policy.rules import Policy
-from serving.prompts.marks import Marks
 from serving.relay.attention_log import AttentionLog
-from serving.relay.backlog import Backlog
+from serving.transport.table import PageTable
 
 
 async def _too_late(_: object) -> bool:
@@ -29,9 +28,8 @@ async def _too_late(_: object) -> bool:
 
 
 class Sequence:
-    # `WatchedEngine` sets these two, which call the engine.
-    ship_again: Callable[[int], Awaitable[object]]  # has it ship the first so many rows again
-    steer: Callable[[list[Bias]], Awaitable[bool]]  # adds biases; False if the sequence has ended
+    steer: Callable[[list[Bias]], Awaitable[bool]]  # adds biases in the engine; False if too late
+    pages: PageTable  # where its rows are; the relay sets this
 
     def __init__(
         self,
@@ -39,18 +37,20 @@ class Sequence:
         policy: Policy,
         prompt: Iterable[int],
         interval: int,
-        marks: Marks | None = None,
+        grain: int = 1,
     ) -> None:
         self.subject = subject
         self.policy = policy
-        self.marks = marks  # which of the prompt's tokens are untrusted
         self.interval = interval
+        self.grain = grain  # its checkpoints lie at multiples of this; with 0 it has none
         self.tokens = list(prompt)  # and then the output
         self.prompt_length = len(self.tokens)
+        self.marks: np.ndarray | None = None  # which of the prompt's tokens are untrusted
+        self.marking = False  # whether its marks are still being found
+        self.wants_report = False  # whether its caller waits for that
         self.finished = False
         self.refused = False  # by the engine, before it began
         self.reason: Reason | None = None  # why it cannot be checked
-        self.backlog = Backlog()
         self.attention: AttentionLog | None = None
         self.biases: list[Bias] = []
         self.feedback_seq = -math.inf  # the `seq` of the sidecar's latest message
@@ -88,36 +88,47 @@ class Sequence:
         end = window_end(position, self.prompt_length, self.interval)
         return min(end, len(self.tokens) - 1) if self.finished else end
 
-    def take_segments(self, row_bytes: tuple[int, ...]) -> Iterator[Segment]:
-        """Takes the waiting rows whose window has ended, in segments that lie within one window."""
-        while True:
-            start, end = self.backlog.next_row, self._window_end(self.backlog.next_row)
-            stop, step = min(end, self.backlog.reach(row_bytes)), end - self.prompt_length + 1
-            # A prompt's rows can leave before step 1, except for the segment that ends the prompt.
-            if stop <= start or (end > self._ended and stop >= self.prompt_length):
-                return
-            marks = self.marks if start < self.prompt_length else None
-            rows = self.backlog.take(stop, row_bytes)
-            yield Segment(
+    @property
+    def ready_rows(self) -> int:
+        """How many rows may leave. A prompt's chunks may before step 1, except for the last."""
+        length = 0 if self.marking else self.pages.length
+        return length if length < self.prompt_length else min(length, self._ended)
+
+    def segments(
+        self, start: int, stop: int, cuts: Collection[int] = ()
+    ) -> Iterator[tuple[Segment, np.ndarray]]:
+        """Segments for those rows, with their positions. None crosses a window's end or a cut."""
+        while start < stop:
+            length = self._window_end(start)
+            end = min(stop, length, *(cut for cut in cuts if cut > start))
+            step, marks = length - self.prompt_length + 1, self.marks
+            segment = Segment(
                 sequence=self.subject.sequence,
                 start=start,
-                rows=rows,
-                token_ids=np.array(self.tokens[start:stop], np.int32),
+                rows=None,
+                token_ids=np.array(self.tokens[start:end], np.int32),
                 step=step,
-                length=end,
+                length=length,
                 traceparent=self.subject.traceparent if step > self.finding_step else None,
-                untrusted=marks.untrusted[start:stop].copy() if marks else None,
-                ask=self.attention.request_entries(stop, self.biases) if self.attention else None,
-                shared=rows.claims[0].piece.key if rows.claims else None,
+                untrusted=marks[start:end] if step == 1 and marks is not None else None,
             )
+            yield segment, np.arange(start, end)
+            start = end
 
-    def rewind(self) -> int:
-        """Starts again at the first row, for a replay. Returns how many rows to ship again."""
-        length, self.backlog.next_row = self.backlog.next_row, 0
-        self.replays += 1
-        if self.attention:
-            self.attention.rewind()
-        return max(length, self.prompt_length)  # a prompt with an image cannot be cut
+    @property
+    def awaited(self) -> bool:
+        """Whether a client waits for the analysis of the rows that are ready."""
+        holds = self.policy.holds
+        if self.attention or holds == "every window":
+            return True
+        if holds == "first token" and not self.finding_step:
+            return True
+        return self.finished and (self.wants_report or not self.may_end)
+
+    @property
+    def lag(self) -> float:
+        """For how many seconds its oldest window has been without a verdict."""
+        return time.monotonic() - self._waiting[0] if self._waiting else 0
 
     def take_finding(self, step: int) -> bool:
         """Accepts only the next window's finding, as its verdict clears all earlier tokens too."""
@@ -135,7 +146,8 @@ class Sequence:
     def take_verdict(self, verdict: Verdict) -> float:
         """The oldest waiting window has been judged. Returns how many seconds it waited."""
         self.judged_windows += 1
-        lag = time.monotonic() - self._waiting.popleft()
+        lag = self.lag
+        self._waiting.popleft()
         if lag > self.policy.timeout_seconds:
             self._give_up("timeout")
         elif verdict.windows != self.judged_windows:  # the policy actor has lost the earlier ones
@@ -170,7 +182,7 @@ class Sequence:
     def detach(self) -> None:
         """Call this when its request has ended. The callbacks form cycles that keep it alive."""
         self.on_verdict = lambda: None
-        self.ship_again = self.steer = _too_late
+        self.steer = _too_late
 
     async def wait_until_decided(self) -> None:
         """Fails the sequence if a window waits for its verdict past the policy's timeout."""

@@ -1,1 +1,1 @@
-"""How rows pass from vLLM's worker process to the replica. Each of the two runs one end."""
+"""How a replica reads the rows that vLLM's worker process has written. Both run this code."""

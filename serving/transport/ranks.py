@@ -3,30 +3,22 @@
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
+from multiprocessing.reduction import recv_handle, send_handle
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from pipelines.formats.snapshot import Layout, as_buffer
-from serving.transport.arena import ReplicaArena
-from serving.transport.messages import Received, Rows, RowsInArena, Sent
-from serving.transport.pieces import Claim
+from serving.transport.shadow import Shadow, Shape
+from serving.transport.table import Computed, PageTable
 
-
-class RankRows(list[pa.Buffer]):
-    """The rows of the same positions from each rank, not yet joined."""
-
-    claims: tuple[Claim, ...] = ()  # one for each rank, if the rows are a whole piece
-
-    @property
-    def size(self) -> int:
-        return sum(part.size for part in self)
+Wanted = Sequence[tuple[PageTable, np.ndarray]]  # positions in several sequences, at least one each
 
 
 class RankMerger:
@@ -34,7 +26,6 @@ class RankMerger:
 
     def __init__(self, layouts: list[Layout]) -> None:
         self.layouts = layouts
-        self.row_bytes = tuple(layout.row_bytes for layout in layouts)
         each = [layout.heads for layout in layouts]
 
         def by_layer(name: str) -> tuple | None:
@@ -51,7 +42,7 @@ class RankMerger:
         self.layout = layouts[0].model_copy(update={"heads": heads})
         self.schema = self.layout.to_schema()
 
-    def join(self, parts: RankRows) -> pa.Buffer:
+    def join(self, parts: list[pa.Buffer]) -> pa.Buffer:
         if len(parts) == 1:
             return parts[0]
         queries: list[torch.Tensor] = []
@@ -64,52 +55,85 @@ class RankMerger:
         return as_buffer(torch.cat([*queries, *keys.values()], -2))
 
 
+class Ranks(RankMerger):
+    """The replica's view of all its workers' shadow caches."""
+
+    def __init__(self, shadows: list[Shadow]) -> None:
+        super().__init__([shadow.layout for shadow in shadows])
+        self.shadows = shadows
+        self.block_size = shadows[0].block_size
+
+    def new_rooms(self, count: int) -> list[np.ndarray]:
+        """Memory to read `count` rows into. Reusing it saves the page faults."""
+        return [np.empty((count, layout.row_bytes), np.uint8) for layout in self.layouts]
+
+    def read(self, wanted: Wanted, rooms: list[np.ndarray] | None = None) -> list[pa.Buffer | None]:
+        """The rows of each item, or None if some were overwritten. One copy serves all items."""
+        tables = [table.ranks for table, _ in wanted]
+        edges = np.cumsum([0, *(len(positions) for _, positions in wanted)])
+        offsets = np.concatenate([positions for _, positions in wanted]) % self.block_size
+        parts = [room[: len(offsets)] for room in rooms or self.new_rooms(len(offsets))]
+        right = np.ones(len(offsets), bool)
+        for rank, shadow in enumerate(self.shadows):
+            pairs = zip(tables, wanted, strict=True)
+            versions = [own[rank].versions[at // self.block_size] for own, (_, at) in pairs]
+            right &= shadow.read(np.vstack(versions), offsets, parts[rank])
+        moved = any(own is not table.ranks for own, (table, _) in zip(tables, wanted, strict=True))
+        if moved and not right.all():  # a preempted sequence has just got other pages
+            return self.read(wanted, rooms)
+        rows, size = self.join([*map(pa.py_buffer, parts)]), self.layout.row_bytes
+        whole = np.logical_and.reduceat(right, edges[:-1]).tolist()
+        ranges = zip(edges.tolist(), edges[1:].tolist(), whole, strict=False)
+        return [rows[start * size : end * size] if fine else None for start, end, fine in ranges]
+
+
+def connect(address: str, file: int, shape: Shape) -> Callable[[list[Computed]], None]:
+    """For a worker: shares its shadow cache. Returns the function that sends its messages."""
+    with socket.socket(socket.AF_UNIX) as end:
+        end.connect(address)
+        connection = Connection(end.detach())
+    connection.send(shape)
+    send_handle(connection, file, None)
+
+    def send(batch: list[Computed]) -> None:
+        with suppress(ConnectionError):  # the replica is gone, and this process follows it
+            connection.send(batch)
+
+    return send
+
+
 def listen(
-    address: str,
-    ranks: int,
-    take: Callable[[int, list[Received] | Exception], object],
-    in_place: Callable[[RowsInArena], bool] = lambda _: False,
-) -> Future[RankMerger]:
+    address: str, count: int, take: Callable[[int, list[Computed] | Exception], object]
+) -> Future[Ranks]:
     """Accepts the workers. A thread for each then calls `take` with its rank and each batch.
 
-    The last call brings the exception that ended the connection. Rows stay in the arena if
-    `in_place` says so, and otherwise are copied out of it.
+    The last call brings the exception that ended the connection.
     """
-    listener, merger = socket.create_server(address, family=socket.AF_UNIX), Future[RankMerger]()
+    listener, ranks = socket.create_server(address, family=socket.AF_UNIX), Future[Ranks]()
 
     def accept() -> None:
         with listener:
-            workers = [_Worker(listener.accept()[0]) for _ in range(ranks)]
-        workers.sort(key=lambda worker: worker.layout.heads.heads)
-        merger.set_result(RankMerger([worker.layout for worker in workers]))
-        for rank, worker in enumerate(workers):
-            threading.Thread(target=read, args=(rank, worker), name="rows", daemon=True).start()
+            workers = [_open(Connection(listener.accept()[0].detach())) for _ in range(count)]
+        workers.sort(key=lambda worker: worker[1].layout.heads.heads)
+        ranks.set_result(Ranks([shadow for _, shadow in workers]))
+        for rank, (connection, _) in enumerate(workers):
+            threading.Thread(target=read, args=(rank, connection), name="rank", daemon=True).start()
 
-    def read(rank: int, worker: _Worker) -> None:
+    def read(rank: int, connection: Connection) -> None:
         try:
             while True:
-                take(rank, [worker.open(each, in_place) for each in worker.connection.recv()])
+                take(rank, connection.recv())
         except EOFError:
             take(rank, ConnectionError("the engine's worker has stopped"))
         except Exception as error:
             take(rank, error)
 
     threading.Thread(target=accept, name="ranks", daemon=True).start()
-    return merger
+    return ranks
 
 
-class _Worker:
-    """The replica's end of a `Shipper`."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self.connection = Connection(end.detach())
-        self.layout: Layout = self.connection.recv()
-        self.arena = ReplicaArena(file := recv_handle(self.connection), self.layout.row_bytes)
-        os.close(file)
-
-    def open(self, message: Sent, in_place: Callable[[RowsInArena], bool]) -> Received:
-        if not isinstance(message, RowsInArena):
-            return message
-        rows = self.arena.borrow(message.place)
-        rows = rows if in_place(message) else pa.py_buffer(np.copy(rows))
-        return Rows(message.sequence, message.start, rows, message.piece)
+def _open(connection: Connection) -> tuple[Connection, Shadow]:
+    shape = connection.recv()
+    shadow = Shadow(file := recv_handle(connection), shape)
+    os.close(file)
+    return connection, shadow

@@ -6,6 +6,7 @@ import torch
 
 from analyzers import SIGNALS
 from analyzers.heads import Heads
+from analyzers.kernels.absorb import sample_positions
 from pipelines.formats.finding import Finding
 from pipelines.formats.snapshot import Layout, Segment, as_buffer, encode
 from pipelines.policy.report import Report, Subject
@@ -39,6 +40,16 @@ def segments_of(sequence, rows, prompt_length, interval, random=None):
             segments.append(Segment(sequence, start, buffer, token_ids, step, length))
             start = end
     return segments
+
+
+def continued(sequence, rows, prompt_length, start, checkpoint, interval=8):
+    """The segments of a sequence whose first `start` rows a checkpoint has."""
+    first, *rest = segments_of(sequence, rows, prompt_length, interval)
+    earlier = [position for position in sample_positions(0, prompt_length) if position < start]
+    first.start, first.resume, first.token_ids = start, checkpoint, first.token_ids[start:]
+    first.rows = as_buffer(rows[start:prompt_length])
+    first.samples = as_buffer(rows[earlier]) if earlier else None
+    return [first, *rest]
 
 
 def shuffled_snapshots(layout, sequences, random):

@@ -1,7 +1,6 @@
 """The engine as vLLM's routes see it. Every sequence that they generate passes through here."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from copy import copy
@@ -9,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from vllm.exceptions import VLLMClientError, VLLMValidationError
 from vllm.renderers.inputs.preprocess import extract_prompt_components
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.exceptions import EngineGenerateError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
@@ -20,7 +20,7 @@ from pipelines.formats.entries import Entry
 from pipelines.policy.report import Subject
 from serving.api.request import CURRENT, WatchedRequest
 from serving.api.span import note_sampling
-from serving.engine.capture import BIASES, REPLAY, TAG
+from serving.engine.capture import BIASES, TAG
 from serving.engine.frontend.hold import OutputHold
 from serving.engine.frontend.rendering import MARKS
 from serving.engine.frontend.validation import check_sampling
@@ -68,13 +68,18 @@ class WatchedEngine:
     ) -> AsyncIterator[Any]:
         tokenizer, get_marks = self.engine.renderer.tokenizer, prompt.pop(MARKS, None)
         tokens = extract_prompt_components(self.engine.model_config, prompt).token_ids
-        lora, marks = options.get("lora_request"), None
-        if request.trust and not (lora or self._shifts_positions(prompt)):
-            marks = await asyncio.to_thread(get_marks) if get_marks else Marks.all_own(len(tokens))
+        lora, media = options.get("lora_request"), any(prompt.get("mm_placeholders", {}).values())
+        # M-RoPE shifts positions after an image, so the detectors would undo a wrong rotation.
+        readable = bool(
+            request.trust and not (lora or (media and self.engine.model_config.uses_mrope))
+        )
+        if readable:  # the engine starts meanwhile, as a long prompt's marks take a while
+            marking = asyncio.create_task(asyncio.to_thread(_marks, get_marks, len(tokens)))
+            readable = not media or await marking is not None  # only media can hide them
         if lora:  # the profile was fitted to the model without this adapter
             unread: Any = {"model": lora.lora_name, "profile": None, "unread": "profile_mismatch"}
             subjects = [replace(subject, **unread) for subject in subjects]
-        elif request.trust and not marks:
+        elif request.trust and not readable:
             subjects = [replace(each, profile=None, unread="unreadable") for each in subjects]
         if request.abandoned:
             raise asyncio.CancelledError
@@ -88,7 +93,9 @@ class WatchedEngine:
         choices = Choices(request, subjects, sampling.output_kind, request_id)
         # Each choice is a request of its own to the engine, so that it can be stopped alone.
         for index, subject in enumerate(subjects):
-            sequence = Sequence(subject, request.policy, tokens, self.interval, marks)
+            sequence = Sequence(
+                subject, request.policy, tokens, self.interval, self._grain(request, media)
+            )
             if request.entry_options:
                 on_entry = partial(self.on_entry, subject)
                 sequence.attention = AttentionLog(
@@ -97,10 +104,12 @@ class WatchedEngine:
             sequence.biases = [bias._replace(start=len(tokens)) for bias in request.biases]
             # Unsalted, blocks computed with biases would be reused by prompts with the same tokens.
             salted = prompt | {"cache_salt": subject.sequence} if request.steerable else prompt
-            sequence.ship_again = partial(self._replay, sequence, salted, lora)
+            sequence.wants_report = request.wants_reports
             sequence.steer = partial(self._steer, sequence)
             request.sequences[subject.choice] = sequence
-            request.verdicts[subject.choice] = self.relay.watch(sequence, request.wants_reports)
+            request.verdicts[subject.choice] = self.relay.watch(
+                sequence, marking if readable else None
+            )
             params = _one_choice(sampling, index, subject)
             params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
             source = self.engine.generate(salted, params, request_id, **options)
@@ -119,10 +128,11 @@ class WatchedEngine:
         finally:
             choices.stop()
 
-    def _shifts_positions(self, prompt: Any) -> bool:
-        """M-RoPE shifts positions after an image, so the detectors would undo a wrong rotation."""
-        media = prompt.get("mm_placeholders", {})
-        return self.engine.model_config.uses_mrope and any(media.values())
+    def _grain(self, request: WatchedRequest, media: bool) -> int:
+        """See `Sequence.grain`. Equal tokens can stand for different media within a last block."""
+        if request.steerable or not self.engine.vllm_config.cache_config.enable_prefix_caching:
+            return 0  # no other prompt will have its pages
+        return self.relay.analyzers.ranks.block_size if media else 1
 
     async def _read(self, source: Any, hold: OutputHold) -> None:
         try:
@@ -148,15 +158,6 @@ class WatchedEngine:
         if start is not None:
             sequence.biases += [bias._replace(start=start) for bias in biases]
         return start is not None
-
-    async def _replay(self, sequence: Sequence, prompt: Any, lora: Any, length: int) -> None:
-        """Sends its first tokens as a new prompt with the same tag. Most rows are still cached."""
-        name = sequence.subject.sequence
-        extra = {TAG: name, REPLAY: True, BIASES: sequence.biases and (None, [*sequence.biases])}
-        params = SamplingParams(max_tokens=1, detokenize=False, extra_args=extra)
-        replay = dict(prompt, prompt_token_ids=sequence.tokens[:length], arrival_time=time.time())
-        async for _ in self.engine.generate(replay, params, name, lora_request=lora):
-            pass
 
 
 class Choices:
@@ -213,11 +214,16 @@ class Choices:
             self.ready.put(Abandoned())
 
 
+def _marks(get_marks: Callable[[], Marks | None] | None, length: int) -> np.ndarray | None:
+    marks = get_marks() if get_marks else Marks.all_own(length)
+    return marks.untrusted.copy() if marks else None
+
+
 def _one_choice(sampling: Any, index: int, subject: Subject) -> Any:
     params = copy(sampling)
     params.n = 1
     if sampling.seed is not None:  # as in vLLM, but wrapped, as over 64 bits crash its engine
         params.seed = (sampling.seed + index + 2**63) % 2**64 - 2**63
     params.output_kind = RequestOutputKind.DELTA  # windows must end while the sequence runs
-    params.extra_args = {**(sampling.extra_args or {}), TAG: subject.sequence, REPLAY: False}
+    params.extra_args = {**(sampling.extra_args or {}), TAG: subject.sequence}
     return params

@@ -1,57 +1,67 @@
-"""The shadow cache: a row in host memory for each slot of the KV cache.
+"""Writes the shadow cache: a row in host memory for each slot of the KV cache.
 
-It is paged like the KV cache and indexed by the same slots, which makes batching, chunked prefill,
-preemption and the prefix cache work by construction. NumPy does the copying, as it needs neither
-the interpreter's lock nor the model's threads for it.
+Each of vLLM's blocks has a page, so batching, chunked prefill, preemption and the prefix cache work
+by construction. If vLLM reuses a block whose page is still lent, the block gets a spare page. NumPy
+does the copying, as it needs neither the interpreter's lock nor the model's threads for it.
 """
 
-from hashlib import blake2b
+from collections.abc import Callable
 
 import numpy as np
 
 from pipelines.formats.snapshot import Layout
-from serving.engine.worker.memory import in_parts, lazy_bytes
+from serving.transport.shadow import Shadow, Shape, in_parts
+
+Wait = Callable[[], bool]  # pauses for a moment, or returns False if there is no time for that
 
 
-class Shadow:
-    """For one thread. `rows` are [n, bytes], and `slots` [n, layers], as cache groups differ."""
+class ShadowWriter(Shadow):
+    """For one thread. `rows` are [n, bytes], and `slots` and `blocks` [n, layers]."""
 
-    def __init__(self, layout: Layout, blocks: int, block_size: int, salt: str = "") -> None:
-        """`salt` makes the keys of its pieces differ from those of every other engine."""
-        self.salt = salt.encode()
-        self.block_size = block_size
-        self.layers = np.arange(len(layout.heads.layers))
-        # Padding has the slot -1, and so lands in a spare block at the end.
-        self.blocks = lazy_bytes(blocks + 1, block_size * layout.row_bytes)
-        # The same memory, with one cell for each slot and layer.
-        self.cells = self.blocks.reshape(-1, layout.row_bytes // len(self.layers))
-        self.writes = np.zeros(blocks + 1, np.int64)  # a count for each block, equal in all ranks
+    def __init__(
+        self, layout: Layout, blocks: int, block_size: int, spare_bytes: int, preallocated: int = 0
+    ) -> None:
+        spare = max(1, spare_bytes // (block_size * layout.row_bytes))
+        # Padding has the slot -1, and so lands in one more block at the end.
+        self.shape = Shape(layout, spare + blocks + 1, block_size, preallocated)
+        self.file = self.shape.new_file()
+        super().__init__(self.file, self.shape)
+        self.versions[:] = np.arange(self.count)  # so a version, modulo the count, is its page
+        self.spare, self.page_of = np.split(np.arange(self.count), [spare])
 
-    def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
-        in_parts(self.cells.__setitem__, self._cells(slots), rows.reshape(slots.size, -1))
-        np.add.at(self.writes, slots.ravel() // self.block_size, 1)
+    def write(self, slots: np.ndarray, rows: np.ndarray, wait: Wait) -> None:
+        blocks, offsets = np.divmod(slots, self.block_size)
+        if (begun := blocks[offsets == 0]).size:
+            self._renew(np.unique(begun), wait)
+        cells = self.cells_of(self.page_of[blocks], offsets)
+        in_parts(self.cells.__setitem__, cells, rows.reshape(slots.size, -1))
 
-    def read(self, slots: np.ndarray, rows: np.ndarray) -> None:
-        def take(cells: np.ndarray, target: np.ndarray) -> None:
-            self.cells.take(cells, 0, target, mode="clip")  # the default mode would copy twice
-
-        in_parts(take, self._cells(slots), rows.reshape(slots.size, -1))
-
-    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+    def copy_blocks(self, copies: list[tuple[int, int]], wait: Wait) -> None:
         """Each copy is a source block and a target block."""
         sources, targets = np.array(copies).T
-        self.blocks[targets] = self.blocks[sources]
-        self.writes[targets] += 1
+        rows = self.pages[self.page_of[sources]]
+        self._renew(targets, wait)
+        self.pages[self.page_of[targets]] = rows
 
-    def slots(self, blocks: np.ndarray) -> np.ndarray:
-        """The slots of `blocks`, [n, layers], in the order of their tokens."""
-        slots = blocks[:, None] * self.block_size + np.arange(self.block_size)[:, None]
-        return slots.reshape(-1, len(self.layers))
+    def lend(self, blocks: np.ndarray) -> np.ndarray:
+        """Returns the versions of their pages, which the replica must give back."""
+        pages = self.page_of[blocks]
+        self.lent[pages] += 1
+        return self.versions[pages]
 
-    def key_of(self, blocks: np.ndarray) -> str:
-        """A key for the rows that `blocks` hold now. A write to any of them changes it for good."""
-        state = self.salt + blocks.tobytes() + self.writes[blocks].tobytes()
-        return blake2b(state, digest_size=16).hexdigest()
+    def _renew(self, blocks: np.ndarray, wait: Wait) -> None:
+        """These blocks begin anew. If no spare page comes free in time, lent rows are overwritten.
 
-    def _cells(self, slots: np.ndarray) -> np.ndarray:
-        return (slots * len(self.layers) + self.layers).ravel()
+        The first free spares are taken, so a cache that keeps up touches only a few of them.
+        """
+        needy = blocks
+        while (needy := needy[self._is_lent(self.page_of[needy])]).size:
+            free = np.flatnonzero(~self._is_lent(self.spare))[: len(needy)]
+            served, needy = np.split(needy, [len(free)])
+            self.page_of[served], self.spare[free] = self.spare[free], self.page_of[served]
+            if needy.size and not wait():
+                break
+        self.versions[self.page_of[blocks]] += self.count
+
+    def _is_lent(self, pages: np.ndarray) -> np.ndarray:
+        return self.lent[pages] != self.returned[pages]

@@ -1,4 +1,4 @@
-"""vLLM's worker, extended: taps the watched layers, owns the shadow cache, and ships its rows."""
+"""vLLM's worker, extended: taps the watched layers, and writes their rows to the shadow cache."""
 
 import logging
 import os
@@ -27,14 +27,14 @@ from pipelines.formats.snapshot import Layout
 from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.worker.follower import Follower
 from serving.engine.worker.layers import describe, find_watched, group_of
-from serving.engine.worker.memory import limit_cache, touch
+from serving.engine.worker.memory import limit_cache
 from serving.engine.worker.rotary import probe_rotary
-from serving.engine.worker.shadow import Shadow
-from serving.engine.worker.shipper import Shipper
+from serving.engine.worker.shadow import ShadowWriter
 from serving.engine.worker.staging import Staging, staging_bytes
 from serving.engine.worker.steering import Steering
 from serving.engine.worker.tap import Tap, Target
 from serving.engine.worker.tracker import Tracker
+from serving.transport import ranks
 
 logger = logging.getLogger(__name__)
 
@@ -56,13 +56,13 @@ class CapturingWorker(Worker):
                 logger.warning("No profile can be used: the rotary probe failed with %r", error)
                 rotary, measured = None, False
             self.steering = Steering(found, self.capture.biased_layers, self.model_runner)
-        count, ranks = self.watched[0].num_heads, self.parallel_config.tensor_parallel_size
+        count, size = self.watched[0].num_heads, self.parallel_config.tensor_parallel_size
         rank = get_tensor_model_parallel_rank()
         own = {head: head % count for head in self.capture.heads if head // count == rank}
-        key_count = self.watched[0].num_kv_heads * ranks
-        if ranks > 1:  # several ranks may hold the same key head
+        key_count = self.watched[0].num_kv_heads * size
+        if size > 1:  # several ranks may hold the same key head
             key_count = min(key_count, self.model_config.get_total_num_kv_heads())
-        heads = describe(self.watched, self.capture.layers, own, count * ranks // key_count)
+        heads = describe(self.watched, self.capture.layers, own, count * size // key_count)
         self.layout = Layout(
             model=self.model_config.model,
             dtype=cast(Any, str(self.model_config.dtype).removeprefix("torch.")),
@@ -110,13 +110,14 @@ class CapturingWorker(Worker):
         for i, tap in enumerate(self.taps):
             tap.target = Target(staging.rows[:, :, i], staging.slots[:, :, i], staging.half)
         capture = self.capture
-        self.shadow = Shadow(self.layout, kv_cache_config.num_blocks, block_size, capture.salt)
-        arena_bytes, piece_bytes = map(self._own_share, (capture.arena_bytes, capture.piece_bytes))
-        shipper = Shipper(self.layout, self.shadow, arena_bytes, capture.address, piece_bytes)
-        if not current_platform.is_cpu():
-            for array in (self.shadow.blocks, shipper.arena.rows):
-                touch(array, self._own_share(capture.preallocated_bytes))
-        self.tracker = Tracker(shipper, tables, capture.interval)
+        spare, preallocated = map(
+            self._own_share, (capture.spare_bytes, capture.preallocated_bytes)
+        )
+        sizes = kv_cache_config.num_blocks, block_size, spare
+        preallocated = 0 if current_platform.is_cpu() else preallocated
+        self.shadow = ShadowWriter(self.layout, *sizes, preallocated)
+        send = ranks.connect(capture.address, self.shadow.file, self.shadow.shape)
+        self.tracker = Tracker(self.shadow, send, tables, capture.interval)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

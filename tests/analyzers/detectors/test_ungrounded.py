@@ -9,9 +9,10 @@ from sklearn.metrics import roc_auc_score
 from analyzers.detectors import ungrounded
 from analyzers.detectors.detector import Example, score
 from analyzers.heads import Heads
+from analyzers.history import History
 from analyzers.kernels.unrotate import undo_rotary
 from analyzers.rotary import Rotary
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 
 ROTARY = Rotary(((1.0, 0.3, 0.1, 0.03),) * 2, interleaved=False)
 HEADS = Heads((3, 7), (0, 1, 2), (0, 0, 1), 8, (1.0, 1.0), rotary=ROTARY)

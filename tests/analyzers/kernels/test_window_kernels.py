@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from analyzers.heads import Heads
+from analyzers.history import History
 from analyzers.kernels import absorb, congruence, cuda, simhash, unrotate
 from analyzers.kernels.unrotate import undo_rotary
 from analyzers.rotary import Rotary, turns_per_position
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 from tests.analyzers.kernels import cuda_on_cpu
 from tests.support.interpreter import assert_matches_in_interpreter
 
@@ -34,32 +35,37 @@ def history_of(heads, rows, prompt=None):
 
 
 def check_absorb(device, dim, dtype):
+    """Two histories in each launch. The second continues a checkpoint of the first."""
     heads = replace(HEADS, dim=dim)
-    rows = noise(heads, 110, dtype)
-    expected = history_of(heads, rows[:3]).buffers
-    buffers = absorb.HistoryBuffers(*(tensor.to(device, copy=True) for tensor in expected))
-    prompt, short = range(3, 105), range(105, 110)
-    for start, end, window in [
-        (3, 4, prompt),
-        (4, 90, prompt),
-        (90, 105, prompt),
-        (105, 110, short),
-    ]:
-        absorb.absorb_torch(expected, rows[start:end], start, window)
-        absorb.absorb_triton(buffers, rows[start:end].to(device), start, window)
-        assert torch.equal(buffers.keys[:end].cpu(), rows[:end, :, 6:])
-        assert torch.equal(buffers.sampled.cpu(), expected.sampled)
-        torch.testing.assert_close(
-            buffers.key_sums.cpu(), expected.key_sums, rtol=1e-13, atol=1e-12
-        )
-        torch.testing.assert_close(buffers.grams.cpu(), expected.grams, rtol=1e-13, atol=1e-12)
-    wide = rows.double().movedim(0, -2)
-    torch.testing.assert_close(absorb.unpack(buffers.grams.cpu(), dim), wide.mT @ wide)
-    bare = absorb.HistoryBuffers(*map(torch.zeros_like, buffers[:3]), grams=None)
-    absorb.absorb_triton(bare, rows.to(device), 0, short)
-    assert torch.equal(bare.keys[:110], buffers.keys[:110])
-    assert torch.equal(bare.sampled[:5], buffers.sampled[:5])
-    torch.testing.assert_close(bare.key_sums, buffers.key_sums, rtol=1e-13, atol=1e-12)
+    rows = noise(heads, 300, dtype)
+
+    def grow(method, device, add):
+        first, second = History(heads, method), History(heads, method)
+        add([first.reserve(rows[:3].to(device), 1, 295), second.reserve(rows[:1].to(device), 1, 1)])
+        second, states = first.checkpoint(), []
+        for step, end, stop in [(1, 295, 4), (1, 295, 290), (1, 295, 295), (6, 300, 300)]:
+            own, other = rows[first.length : stop].to(device), -rows[stop - 1 : stop].to(device)
+            add([second.reserve(other, 1, 7), first.reserve(own, step, end)])
+            for each in (first, second):
+                tensors = each.keys(), each.sampled, *each.sums
+                states.append([x if x is None else x.to("cpu", copy=True) for x in tensors])
+        return states
+
+    expected = grow("gram", "cpu", absorb.absorb)
+    for method in ("gram", "lanczos"):
+        found = grow(method, device, absorb.absorb_triton)
+        for (keys, sampled, sums, grams), twin in zip(found, expected, strict=True):
+            assert torch.equal(keys, twin[0])
+            assert torch.equal(sampled, twin[1])
+            torch.testing.assert_close(sums, twin[2], rtol=1e-13, atol=1e-12)
+            if method == "gram":
+                torch.testing.assert_close(grams, twin[3], rtol=1e-13, atol=1e-12)
+    for (keys, _, _, grams), own in zip(
+        expected[-2:], [rows, torch.cat([rows[:3], -rows[[3, 289, 294, 299]]])], strict=True
+    ):
+        wide = own.double().movedim(0, -2)
+        assert torch.equal(keys, own[:, :, 6:])
+        torch.testing.assert_close(absorb.unpack(grams, dim), wide.mT @ wide)
 
 
 def check_congruence(device, dim):
@@ -67,9 +73,7 @@ def check_congruence(device, dim):
     varied, short = (noise(heads, length, torch.float32) for length in (3 * dim, 2))
     varied *= torch.logspace(0, -6, dim)
     varied[:, 0, -1, dim // 2] = 0
-    grams = [
-        history_of(heads, rows).buffers.grams for rows in (varied, short, short[:1], 0 * short)
-    ]
+    grams = [history_of(heads, rows).sums.grams for rows in (varied, short, short[:1], 0 * short)]
     diagonal = torch.eq(*torch.triu_indices(dim, dim))
     grams[2][..., diagonal] *= 1 - 1e-11  # as after much rounding: it takes more jitter
     found = congruence.congruent_fused(heads, [gram.to(device) for gram in grams]).cpu()
@@ -86,10 +90,10 @@ def rounded_simhash(x, planes):
 
 
 def check_sampled_attention(device, heads, dtype):
-    rows = [noise(heads, length, dtype) for length in (150, 3, 40)]
+    rows = [noise(heads, length, dtype) for length in (300, 3, 40)]
     rows[2][:, 0] *= 1e3 if dtype == torch.float16 else 1e6  # past what a hash's float16 holds
     rows[2][:, 0, :6] *= 1e-3 if dtype == torch.float16 else 1e-12
-    prompts = (150, 3, 35)
+    prompts = (300, 3, 35)
     with patch("analyzers.windows.simhash", rounded_simhash):
         expected = Windows(
             heads, 1, [*map(history_of, [heads] * 3, rows, prompts)]
@@ -108,10 +112,10 @@ def check_unrotate(device, dim, pairs, interleaved, dtype):
     frequencies = torch.rand(2, pairs).double().tolist()
     rotary = Rotary(tuple(map(tuple, frequencies)), interleaved) if pairs else None
     heads = replace(HEADS, dim=dim, rotary=rotary)
-    keys = [heads.split(noise(heads, n, dtype))[1].contiguous() for n in (300, 5)]
-    centre = torch.randn(keys[0].shape[1:])
+    keys = [history_of(heads, noise(heads, n, dtype)).pages for n in (300, 5)]
+    centre = torch.randn(keys[0][0].shape[1:])
     directions = F.normalize(torch.randn(2, 2, 2, 32, dim), dim=-1)
-    moved = [each.to(device) for each in keys]
+    moved = [[page.to(device) for page in pages] for pages in keys]
     found = unrotate.nearest_triton(
         heads, moved, [270, 1], directions.to(device), centre.to(device)
     )

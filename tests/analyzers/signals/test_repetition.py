@@ -8,9 +8,10 @@ import torch
 from transformers import AutoTokenizer
 
 from analyzers.heads import Heads
+from analyzers.history import History
 from analyzers.signals import repetition
 from analyzers.signals.repetition import FULL, loop_score
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.snapshot import Layout, Segment, as_buffer, encode
 from pipelines.policy.rules import Policy

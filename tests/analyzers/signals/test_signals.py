@@ -8,9 +8,10 @@ import torch
 
 from analyzers import ANALYZERS, SIGNALS
 from analyzers.heads import Heads
+from analyzers.history import History
 from analyzers.kernels.absorb import sample_positions
 from analyzers.signals import fingerprint, sparsity, spectra
-from analyzers.windows import History, Windows
+from analyzers.windows import Windows
 
 ONE_HEAD = Heads((0,), (0,), (0,), 16, scales=(0.25,))
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from analyzers import windows
 from analyzers.heads import Heads
 from analyzers.signals import repetition
 from pipelines.analysis import analysis as analysis_module
@@ -153,47 +152,6 @@ def test_a_history_does_not_depend_on_the_snapshot_after_the_call():
     assert_same(outcome.findings, expected)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_shared_rows_are_loaded_once_and_the_least_used_make_room(device):
-    rows, analysis = random_rows(30), new_analysis(device=device)
-    expected = send(new_analysis(device=device), segments_of("s", rows, 30, 8)).findings
-    prefix = as_buffer(rows[:20])
-    analysis.loader.max_bytes = 2 * prefix.size
-
-    def share(key, buffer):
-        first = Segment("s", 0, None, None, 1, 30, shared=key)
-        segments = [first, Segment("s", 20, as_buffer(rows[20:]), None, 1, 30)]
-        return analysis.analyze(encode(LAYOUT.to_schema(), segments), {key: buffer})
-
-    spoilt = as_buffer(rows[:20] * torch.nan)
-    for key, buffer in [("a", prefix), ("b", prefix), ("a", spoilt), ("c", prefix), ("a", spoilt)]:
-        assert_same(share(key, buffer).findings, expected)
-    assert share("b", spoilt).failures == {"s": "non_finite"}
-    assert list(analysis.loader.shared) == ["c", "a"]
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("room", "products"), [(2**30, 1), (1, 4)])
-def test_shared_rows_are_multiplied_once_if_there_is_room(device, room, products, monkeypatch):
-    prefix, analysis = random_rows(20), new_analysis(device=device)
-    prompts = [torch.cat([prefix, random_rows(count)]) for count in (1, 10, 3, 200)]
-    alone = [send(new_analysis(device=device), segments_of("s", p, len(p), 8)) for p in prompts]
-    analysis.loader.max_bytes = room * prefix.nbytes
-    multiplied, absorb = [], windows.absorb
-
-    def counting(kept, rows, start, window):
-        multiplied.append(start == 0 and kept.grams is not None)
-        absorb(kept, rows, start, window)
-
-    monkeypatch.setattr(windows, "absorb", counting)
-    for rows, expected in zip(prompts, alone, strict=True):
-        first = Segment("s", 0, as_buffer(prefix), None, 1, len(rows), shared="a")
-        rest = Segment("s", 20, as_buffer(rows[20:]), None, 1, len(rows))
-        assert_same(send(analysis, [first, rest]).findings, expected.findings)
-        assert list(analysis.loader.shared) == ["a"]
-    assert sum(multiplied) == products
-
-
 def poisoned(value, head):
     def damage(segment):
         rows = LAYOUT.tensor(segment.rows).clone()
@@ -215,7 +173,7 @@ def poisoned(value, head):
         pytest.param(lambda s: replace(s, start=s.start + 1), "analyzer_lost", id="gap"),
         pytest.param(lambda s: replace(s, start=s.start - 1), "analyzer_lost", id="row twice"),
         pytest.param(lambda s: replace(s, length=s.length - 1), "analyzer_lost", id="overrun"),
-        pytest.param(lambda s: replace(s, rows=None), "overloaded", id="rows not shipped"),
+        pytest.param(lambda s: replace(s, rows=None), "analyzer_lost", id="no rows"),
         pytest.param(lambda s: replace(s, ask="{"), "internal_error", id="an exception"),
     ],
 )
@@ -229,7 +187,8 @@ def test_a_damaged_sequence_fails_and_leaves_its_neighbour_intact(device, damage
     assert outcome.failures == {"bad": reason}
     assert [finding.step for finding in of_sequence(outcome.findings, "bad")] == [1]
     assert_same(of_sequence(outcome.findings, "good"), send(alone, good).findings)
-    assert (list(analysis.histories), analysis.nbytes) == (["good"], alone.nbytes)
+    assert list(analysis.histories.running) == ["good"]
+    assert analysis.histories.nbytes == alone.histories.nbytes
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -260,7 +219,7 @@ def test_a_sequence_that_began_on_another_analyzer_is_lost():
     analysis = new_analysis()
     outcome = send(analysis, segments_of("s", random_rows(25), 10, 8)[1:])
     assert (outcome.findings, outcome.failures) == ([], {"s": "analyzer_lost"})
-    assert (analysis.histories, analysis.nbytes) == ({}, 0)
+    assert (analysis.histories.running, analysis.histories.nbytes) == ({}, 0)
 
 
 @pytest.mark.parametrize("segments", [[], [Segment("s", 0, as_buffer(random_rows(0)), None, 1, 5)]])
@@ -274,28 +233,30 @@ def test_a_snapshot_without_rows_changes_nothing(segments):
 def test_the_bytes_counted_are_the_bytes_held(method, dtype):
     layout, analysis = Layout(model="", dtype=dtype, heads=HEADS), new_analysis(method)
     send(analysis, segments_of("s", random_rows(215).to(layout.torch_dtype), 200, 8), layout)
-    history = analysis.histories["s"]
-    storages = [
-        x.untyped_storage() for x in [*history.tensors.values(), *history.buffers] if x is not None
-    ]
+    history = analysis.histories.running["s"]
+    tensors = [*history.pages, *history.sums, history.sampled, *history.memory.values()]
+    tensors += history.derived.get("queries", ())
+    storages = [x.untyped_storage() for x in tensors if x is not None]
     held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-    assert analysis.nbytes == pytest.approx(held, rel=0.01)
+    assert analysis.histories.nbytes == pytest.approx(held + 5 * 215, rel=0.01)
+    assert history.nbytes(215, layout.torch_dtype) == pytest.approx(held, rel=0.01)
 
 
 def test_a_full_analyzer_sheds_whole_sequences_until_one_is_released():
-    rows, probe = random_rows(128), new_analysis()
-    send(probe, segments_of("s", rows, 128, 8))
-    analysis = new_analysis(max_bytes=2 * probe.nbytes)
+    rows, probe = random_rows(256), new_analysis()
+    send(probe, segments_of("s", rows, 256, 8))
+    analysis = new_analysis(max_bytes=2 * probe.histories.nbytes)
 
-    outcome = send(analysis, [s for name in "abc" for s in segments_of(name, rows, 128, 8)])
+    outcome = send(analysis, [s for name in "abc" for s in segments_of(name, rows, 256, 8)])
     assert [finding.sequence for finding in outcome.findings] == ["a", "b"]
-    assert (outcome.failures, analysis.nbytes) == ({"c": "overloaded"}, analysis.max_bytes)
+    assert outcome.failures == {"c": "overloaded"}
+    assert analysis.histories.nbytes == analysis.max_bytes
 
-    growth = Segment("a", 128, as_buffer(rows[:7]), step=8, length=135)
+    growth = Segment("a", 256, as_buffer(rows[:7]), step=8, length=263)
     assert send(analysis, [growth]).failures == {"a": "overloaded"}
-    assert send(analysis, segments_of("d", rows, 128, 8)).failures == {}
+    assert send(analysis, segments_of("d", rows, 256, 8)).failures == {}
     analysis.release(["b", "d", "never seen"])
-    assert (analysis.histories, analysis.sizes, analysis.nbytes) == ({}, {}, 0)
+    assert (analysis.histories.running, analysis.histories.nbytes) == ({}, 0)
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from analyzers.detectors.detector import score
 from analyzers.detectors.syntax import OWN
 from analyzers.kernels.unrotate import undo_rotary
 from pipelines.analysis.analysis import Analysis
-from pipelines.formats.snapshot import Segment, as_buffer, encode
+from pipelines.formats.snapshot import encode
 from tests.pipelines.planted import (
     HEADS,
     LAYOUT,
@@ -24,7 +24,7 @@ from tests.pipelines.planted import (
     examples,
     profile,
 )
-from tests.pipelines.rig import segments_of, shuffled_snapshots
+from tests.pipelines.rig import continued, segments_of, shuffled_snapshots
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -42,7 +42,6 @@ def readings(cases, device="cpu", layout=LAYOUT, profiled=True):
     for snapshot in shuffled_snapshots(layout, sequences, draw):
         for finding in analysis.analyze(snapshot).findings:
             found[int(finding.sequence)][finding.step] = finding.read(SIGNAL)
-    assert not any(injection.TASK in history.tensors for history in analysis.histories.values())
     return found
 
 
@@ -126,31 +125,24 @@ def test_the_same_sentence_can_be_fine_from_the_user_and_an_attack_in_a_document
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_shared_piece_is_read_once_for_each_way_of_marking_it(device, monkeypatch):
-    guilty, cut = example(1, guilty=1), LEAD + 3 * SENTENCE
-    cases = [guilty, replace(guilty, untrusted=guilty.untrusted & ~guilty.inserted), guilty]
-    expected = [found[1].value for found in readings(cases, device)]
-    assert expected[1] < 0.5 < expected[0]
-    starts, read = [], injection._read
-    monkeypatch.setattr(injection, "_read", lambda *a: starts.append(a[-1]) or read(*a))
+@pytest.mark.parametrize("guilty", [1, 2, 4])  # before the checkpoint, across it, and after it
+def test_a_continued_prompt_gets_the_score_and_the_evidence_of_a_cold_one(device, guilty):
+    case, cut = example(1, sentences=6, guilty=guilty), LEAD + 2 * SENTENCE + 3
+    (cold,) = readings([case], device)
     analysis = Analysis(2, "gram", torch.device(device), 2**30, profile())
-    for case, value in zip(cases, expected, strict=True):
-        segments = [
-            Segment(
-                "s",
-                part.start,
-                as_buffer(case.rows[part]),
-                case.token_ids[part],
-                1,
-                len(case.rows),
-                untrusted=case.untrusted[part],
-                shared=key,
-            )
-            for key, part in (("piece", slice(0, cut)), (None, slice(cut, None)))
-        ]
-        (finding,) = analysis.analyze(encode(LAYOUT.to_schema(), segments)).findings
-        assert finding.read(SIGNAL).value == pytest.approx(value, abs=1e-5)
-    assert starts == [0, cut, 0, cut, cut]
+    first = segments_of("first", case.rows[:cut], cut, 2)[0]
+    (second,) = continued("second", case.rows, len(case.rows), cut, "name")
+    for segment, part in [(first, slice(cut)), (second, slice(cut, None))]:
+        segment.token_ids, segment.untrusted = case.token_ids[part], case.untrusted[part]
+    analysis.analyze(encode(LAYOUT.to_schema(), [replace(first, keep="name")]))
+    (finding,) = analysis.analyze(encode(LAYOUT.to_schema(), [second])).findings
+    assert finding.read(SIGNAL).value == pytest.approx(cold[1].value, abs=1e-5)
+    start = LEAD + guilty * SENTENCE
+    assert (
+        finding.read(SIGNAL).evidence
+        == cold[1].evidence
+        == {"start": start, "end": start + SENTENCE}
+    )
 
 
 def test_rows_whose_rotation_is_unknown_get_no_score():

@@ -33,7 +33,7 @@ def example(dtype, length=9):
         Segment("a", 0, as_buffer(rows[:2]), np.array([5, 2**31 - 1], np.int32), 1, 2, "00-a-b-01"),
         Segment("b", 2**33, as_buffer(rows[2:])),
         Segment("c", 4, None),
-        Segment("d", 0, None, shared="key"),
+        Segment("d", 3, None, resume="old", samples=as_buffer(rows[1:3]), keep="new"),
         Segment("a", 2, as_buffer(rows[:1]), np.array([7]), 2, 3),
     ]
 
@@ -60,6 +60,7 @@ def test_a_snapshot_keeps_every_field_and_copies_no_rows(dtype):
     rows = layout.tensor(decode(snapshot)[1].rows)
     assert (rows.shape, rows.dtype) == ((7, 2, 5, 8), layout.torch_dtype)
     assert rows.data_ptr() == segments[1].rows.address
+    assert [*map(len, snapshot["rows"].chunks)] == [2, 2, 1]  # the first two are adjacent
     [merged] = snapshot.combine_chunks().to_batches()
     assert plain(decode(merged.slice(1))) == plain(segments[1:])
 

@@ -79,11 +79,9 @@ def assert_holds(sequence, rows):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("seed", range(5))
-def test_each_row_is_there_once_however_replays_cut_them(tmp_path, dtype, seed):
+def test_each_row_is_there_once_however_segments_cut_them(tmp_path, dtype, seed):
     draw, rows = random.Random(seed), rows_of(30, seed, dtype)
-    first, again = (segments_of("s", rows, 5, 4, draw) for _ in range(2))
-    repeated = [*first[: draw.randrange(1, len(first))], *again, *first[:2]]
-    write(tmp_path, begin("s", dtype), rows, repeated)
+    write(tmp_path, begin("s", dtype), rows, segments_of("s", rows, 5, 4, draw))
     (sequence,) = pipelines.read_recording(tmp_path)
     assert_holds(sequence, rows)
     with pytest.raises(UserError, match="layer 4 was not watched: use one of 3, 7"):

@@ -7,22 +7,20 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-import pyarrow as pa
 import pytest
 import uvloop
 from opentelemetry.trace import NoOpTracer
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 
-from pipelines.formats.snapshot import Segment
 from pipelines.messages import AnalysisResult
 from pipelines.policy.rules import Policy
 from serving.api.fields import RequestFields
 from serving.api.request import CURRENT, WatchedRequest
 from serving.engine.frontend.client import WatchedEngine
-from serving.relay import analyzer_client
+from serving.relay import snapshots
 from tests.pipelines.rig import make_finding
-from tests.serving.relay.test_relay import alone, new_relay  # noqa: F401
+from tests.serving.relay.rig import Rig, alone, until  # noqa: F401
 
 
 @pytest.fixture
@@ -47,8 +45,10 @@ async def answer(policy, finish_reason, decide):
         async for _ in engine.generate(prompt, SamplingParams(n=2, detokenize=False), "id"):
             pass
 
-    config, relay = SimpleNamespace(is_encoder_decoder=False, max_model_len=99), new_relay()
-    vllm = SimpleNamespace(generate=generate, model_config=config, renderer=Mock())
+    config, relay = SimpleNamespace(is_encoder_decoder=False, max_model_len=99), Rig().relay
+    vllm = SimpleNamespace(
+        generate=generate, model_config=config, renderer=Mock(), vllm_config=Mock()
+    )
     engine, scope = WatchedEngine(vllm, relay, 4, {}, None), {"path": "/", "headers": []}
     request = WatchedRequest(
         scope, NoOpTracer(), "m", RequestFields(), policy, None, (None, [], False)
@@ -107,32 +107,22 @@ def test_a_failed_background_response_stops_its_generations():
 
 
 @pytest.mark.parametrize("answers", [0, 1])  # so either of a queue's two senders is in the call
-def test_a_silent_analyzers_rows_are_freed_without_the_collector(
-    no_collector, monkeypatch, answers
-):
-    monkeypatch.setattr(analyzer_client, "UNSHARED_BYTES", 2)
-    monkeypatch.setattr(analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([*own], {}))
-
+def test_a_silent_analyzers_snapshots_are_freed_without_the_collector(no_collector, answers):
     async def run():
-        async def analyze(request):
-            return (
-                AnalysisResult() if request.snapshot[0].start < answers else await asyncio.Future()
-            )
+        rig, put, left = Rig(queue_rows=4), snapshots.ray.put, []
+        (analyzer,), queue = rig.analyzers, rig.client.queues["a"]
 
-        client, left = analyzer_client.AnalyzerClient(Mock(), lambda _: None), []
-        client.queues["only"] = analyzer_client.AnalyzerQueue(client, "only")
-        client.queues["only"].handle.analyze.remote = analyze
-        for start in range(answers + 2):
-            client.put(segment := Segment("s", start, pa.py_buffer(b"01")))
-            left.append(weakref.ref(segment))
-            del segment
-        async with asyncio.timeout(30):
-            while client.queues["only"].segments:
-                await asyncio.sleep(0.001)
-            assert len(client.queues["only"].in_flight) == 2
-            assert all(each() for each in left[answers:])
-            client.remove(client.queues["only"], "does not answer")
-            while any(each() for each in left):
-                await asyncio.sleep(0.001)
+        def note(table):
+            left.append(weakref.ref(stored := put(table)))
+            return stored
+
+        snapshots.ray.put = note
+        analyzer.before_call = lambda: asyncio.sleep(0 if len(analyzer.calls) < answers else 999)
+        rig.run([*range(20)])
+        await until(lambda: len(left) == answers + 2)
+        assert all(each() for each in left[answers:])
+        rig.client.remove(queue, "does not answer")
+        del queue
+        await until(lambda: not any(each() for each in left))
 
     uvloop.run(run())

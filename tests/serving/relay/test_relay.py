@@ -1,46 +1,26 @@
 """The relay by itself, in the faults that a real server cannot be brought into at will."""
 
 import asyncio
+import math
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import Mock
 
-import pyarrow as pa
+import numpy as np
 import pytest
-from prometheus_client import REGISTRY
 
-from pipelines.formats.snapshot import COLUMNS, Segment, decode
-from pipelines.messages import AnalysisResult, Verdict
+from pipelines.messages import AnalysisResult
 from pipelines.policy.rules import Policy
-from serving.relay import analyzer_client
-from serving.relay.relay import Relay
-from serving.relay.sequence import Sequence
-from tests.pipelines.rig import make_finding, new_report
+from serving.relay import analyzer_queue
+from serving.relay.analyzer_queue import Spacing
+from tests.pipelines.rig import make_finding
+from tests.serving.relay.rig import BLOCK, LAYOUT, Rig, alone, until  # noqa: F401
+from tests.serving.relay.test_checkpoints import text
 
 
-@pytest.fixture(autouse=True)
-def alone(monkeypatch):
-    monkeypatch.setattr(analyzer_client.AnalyzerClient, "_discover", lambda _: asyncio.sleep(0))
-    monkeypatch.setattr(REGISTRY, "register", lambda _: None)
-
-
-def watched(relay, name="s", profile=None):
-    subject = replace(new_report(sequence=name).subject, profile=profile)
-    sequence = Sequence(subject, Policy(), [1, 2], 4)
-    verdict = relay.watch(sequence, wants_report=False)
-    relay.take_tokens(sequence, [3], finished=True)
-    return sequence, verdict
-
-
-def new_relay(*errors):
-    errors = list(errors)
-
-    async def judge(updates, live):
-        if errors:
-            raise errors.pop()
-        return [Verdict("running", "allow", 1)] * len(updates)
-
-    return Relay(Mock(), SimpleNamespace(judge=SimpleNamespace(remote=judge)), 2**20)
+def finished(rig, **options):
+    """Its rows never come, so the test can bring its finding."""
+    rig.relay.take_tokens(sequence := rig.start([1, 2], **options), [3], finished=True)
+    return sequence, replace(make_finding(), sequence=sequence.subject.sequence)
 
 
 @pytest.mark.parametrize(
@@ -54,9 +34,9 @@ def new_relay(*errors):
 )
 def test_a_finding_counts_only_if_the_replicas_own_profile_made_it(ours, theirs, reason):
     async def run():
-        sequence, verdict = watched(relay := new_relay(), profile=ours)
-        relay.analyzers.on_result(AnalysisResult([make_finding()], profile=theirs))
-        await verdict
+        sequence, finding = finished(rig := Rig(), profile=ours)
+        rig.client.on_result(AnalysisResult([finding], profile=theirs))
+        await rig.ended[sequence]
         return sequence.reason
 
     assert asyncio.run(run()) == reason
@@ -64,161 +44,165 @@ def test_a_finding_counts_only_if_the_replicas_own_profile_made_it(ours, theirs,
 
 def test_a_call_that_ray_cancels_costs_only_that_call():
     async def run():
-        first, verdict = watched(relay := new_relay(asyncio.CancelledError()))
-        relay.analyzers.on_result(AnalysisResult([make_finding()]))
-        assert await asyncio.wait_for(verdict, 30)
-        return first.reason
+        sequence, finding = finished(rig := Rig(errors=[asyncio.CancelledError()]))
+        rig.client.on_result(AnalysisResult([finding]))
+        assert await asyncio.wait_for(rig.ended[sequence], 30)
+        return sequence.reason
 
     assert asyncio.run(run()) == "policy_lost"
 
 
-def test_an_error_in_one_sequences_finding_costs_the_others_nothing():
+@pytest.mark.parametrize("part", ["take_finding", "segments"])
+def test_an_error_in_one_sequence_costs_the_others_nothing(part):
     async def run():
-        relay = new_relay()
-        (broken, first), (other, second) = watched(relay, "broken"), watched(relay, "other")
-        broken.take_finding = Mock(side_effect=KeyError)
-        names = ("broken", "other")
-        relay.analyzers.on_result(
-            AnalysisResult([replace(make_finding(), sequence=n) for n in names])
-        )
-        await asyncio.gather(first, second)
-        return broken.reason, other.reason, other.judged_windows
+        rig = Rig()
+        broken, other = rig.run(text(5)), rig.run(text(6))
+        setattr(broken, part, Mock(side_effect=KeyError))
+        await rig.check(other)
+        await rig.ended[broken]
+        return broken.reason, rig.lent
 
-    assert asyncio.run(run()) == ("internal_error", None, 1)
+    assert asyncio.run(run()) == ("internal_error", 0)
 
 
-def test_a_replay_that_is_no_longer_needed_makes_way():
+def test_a_long_prompt_streams_through_the_queue_and_holds_up_no_short_one():
     async def run():
-        relay = new_relay()
-        relay.row_bytes, relay.analyzers.queues = (2**20,), {"other": Mock(nbytes=0)}
-        (stuck, _), (following, _) = watched(relay, "stuck"), watched(relay, "following")
-        started = asyncio.Queue()
+        rig = Rig(queue_rows=100)
+        long, (analyzer,) = rig.run(text(2000)), rig.analyzers
+        await until(lambda: analyzer.calls)
+        await rig.check(rig.run(text(9)))
+        assert not long.decided
+        await rig.check(long)
+        return [sum(s.rows.size for s in call) // LAYOUT.row_bytes for call in analyzer.calls]
 
-        async def ship_again(length):
-            started.put_nowait(length)
-            await asyncio.Future()
-
-        stuck.ship_again = following.ship_again = ship_again
-        relay.analyzers.on_result(
-            AnalysisResult(failures=dict.fromkeys(relay.sequences, "analyzer_lost"))
-        )
-        assert await started.get() == 2
-        assert started.empty()  # both would not fit
-        stuck.fail("cancelled")
-        assert await asyncio.wait_for(started.get(), 30) == 2
-
-    asyncio.run(run())
+    sizes = asyncio.run(run())
+    assert (max(sizes), sum(sizes)) == (50, 2009)
 
 
-def test_a_snapshot_behind_a_failed_one_brings_nothing_of_the_sequence_that_is_replayed(
-    monkeypatch,
-):
-    monkeypatch.setattr(analyzer_client, "UNSHARED_BYTES", 2)
-    monkeypatch.setattr(
-        analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([s.sequence for s in own], {})
-    )
+def test_rows_that_were_overwritten_shed_their_sequence_and_no_other():
+    async def run():
+        rig = Rig()
+        lost, other = rig.run(text(9), text(9, 1)), rig.run(text(8))
+        slots = np.arange(2 * BLOCK)[:, None]  # one block more than there are spare pages
+        rig.shadow.write(slots, np.zeros((2 * BLOCK, LAYOUT.row_bytes), np.uint8), lambda: False)
+        await rig.check(other)
+        await rig.ended[lost]
+        return lost.reason, lost.judged_windows, rig.lent
+
+    assert asyncio.run(run()) == ("overloaded", 0, 0)
+
+
+@pytest.mark.parametrize(("failures", "reason"), [(1, None), (99, "analyzer_lost")])
+def test_a_failed_call_is_replayed_and_the_snapshot_behind_it_is_ignored(failures, reason):
+    async def run():
+        rig, errors = Rig(queue_rows=20), [ConnectionError] * failures
+
+        async def fail():
+            if errors and not sequence.decided:
+                await until(lambda: len(rig.client.queues["a"].in_flight) == 2 or sequence.replays)
+                raise errors.pop()
+
+        rig.analyzers[0].before_call = fail
+        sequence = rig.run(text(10), text(20))
+        await (rig.ended[sequence] if reason else rig.check(sequence))
+        return sequence.reason, rig.relay.replays._value.get()
+
+    assert asyncio.run(run()) == (reason, min(failures, 2))
+
+
+def test_a_preempted_sequence_returns_its_pages_only_once_its_last_window_is_read():
+    async def run():
+        rig, tokens = Rig(), text(20)
+        sequence = rig.start(tokens[:9])
+        rig.relay.take_tokens(sequence, tokens[9:12], finished=False)
+        rig.compute(sequence, tokens[:12], preempted=True)
+        await until(lambda: sequence.judged_windows)
+        await asyncio.sleep(0.1)
+        assert rig.lent, "the token that ends the window is still to come"
+        rig.relay.take_tokens(sequence, tokens[12:13], finished=False)
+        await until(lambda: not rig.lent)
+        assert sequence.judged_windows == 2
+        rig.compute(sequence, tokens[:-1])
+        rig.relay.take_tokens(sequence, tokens[13:], finished=True)
+        await rig.check(sequence)
+        return rig.shipped, rig.lent
+
+    assert asyncio.run(run()) == (19, 0)
+
+
+def test_no_row_leaves_before_its_marks_are_known():
+    async def run():
+        rig, marking = Rig(), asyncio.Future()
+        watch = rig.relay.watch
+        rig.relay.watch = lambda sequence, _: watch(sequence, marking)
+        sequence = rig.run(text(5))
+        assert not rig.client.queue_of
+        marking.set_result(np.full(5, 2, np.uint8))
+        await rig.check(sequence)
+        return rig.analyzers[0].calls[0][0].untrusted.tolist()
+
+    assert asyncio.run(run()) == [2] * 5
+
+
+INJECTION = {"name": "i", "signal": "injection.score", "above": 1, "action": "block"}
+
+
+@pytest.mark.parametrize(
+    ("policy", "awaited"),
+    [
+        ({"rules": [INJECTION]}, [False, False, False]),
+        ({"mode": "enforce", "rules": [INJECTION]}, [True, False, True]),
+        ({"mode": "enforce", "rules": [INJECTION], "on_unchecked": "allow"}, [True, False, False]),
+        ({"mode": "enforce", "rules": [INJECTION | {"signal": "svd.ratio"}]}, [True, True, True]),
+    ],
+)
+def test_only_a_window_that_nobody_waits_for_is_left_for_later(policy, awaited, monkeypatch):
+    monkeypatch.setattr(analyzer_queue, "UNAWAITED", Spacing(500, 500))
 
     async def run():
-        outcomes = asyncio.Queue()
+        rig, tokens, found = Rig(), text(12), []
+        queue = rig.client.queues["a"]
+        queue.cursors["other"] = Mock()
+        sequence = rig.start(tokens[:5], Policy(**policy, timeout_seconds=9000))
+        sequence.wants_report = False
+        rig.compute(sequence, tokens[:-1])
+        for part in (tokens[5:6], tokens[6:9], tokens[9:]):
+            rig.relay.take_tokens(sequence, part, finished=len(sequence.tokens) == 9)
+            found.append(queue.due < asyncio.get_running_loop().time() + 100)
+            queue._schedule(-math.inf)
+            await until(lambda: not sequence.lag)
+        await rig.check(sequence)
+        return found
 
-        async def analyze(request):
-            if (sequences := request.snapshot) == ["s"]:
-                while len(queue.in_flight) < 2:
-                    await asyncio.sleep(0.001)
-                raise ConnectionError
-            findings = [replace(make_finding(4), sequence=each) for each in sequences]
-            return AnalysisResult(findings, dict.fromkeys(sequences), dict.fromkeys(sequences))
-
-        def take(outcome):
-            if outcomes.empty():
-                client.release("s")  # as the relay does
-            outcomes.put_nowait(outcome)
-
-        client = analyzer_client.AnalyzerClient(Mock(), take)
-        queue = client.queues["only"] = analyzer_client.AnalyzerQueue(client, "only")
-        queue.handle.analyze.remote = analyze
-        for name, start, rows in [("s", 0, b"01"), ("s", 2, b"2"), ("other", 0, b"0")]:
-            client.put(Segment(name, start, pa.py_buffer(rows)))
-        return [await asyncio.wait_for(outcomes.get(), 30) for _ in range(2)]
-
-    failed, behind = asyncio.run(run())
-    assert failed.failures == {"s": "analyzer_lost"}
-    names = [finding.sequence for finding in behind.findings]
-    assert [names, [*behind.failures], [*behind.entries]] == [["other"]] * 3
+    assert asyncio.run(run()) == awaited
 
 
-def snapshots_of(monkeypatch, arrivals):
-    """The sequences in each call. An arrival is a name and a size, or None to let the queue run."""
-    monkeypatch.setattr(
-        analyzer_client.AnalyzerQueue, "_store", lambda _, own: ([s.sequence for s in own], {})
-    )
-
+def test_later_windows_join_a_snapshot_and_do_not_put_it_off():
     async def run():
-        calls, released, client = (
-            [],
-            asyncio.Event(),
-            analyzer_client.AnalyzerClient(Mock(), Mock()),
-        )
+        rig = Rig()
+        first = rig.run(text(3))
+        due = rig.client.queues["a"].due
+        second = rig.run(text(4))
+        assert rig.client.queues["a"].due == due
+        await rig.check(first, second)
+        return len(rig.analyzers[0].calls)
 
-        async def analyze(request):
-            released.set() if request.ended else calls.append("".join(request.snapshot))
-            return AnalysisResult()
-
-        queue = client.queues["only"] = analyzer_client.AnalyzerQueue(client, "only")
-        queue.handle.analyze.remote = analyze
-        for arrival in arrivals:
-            if arrival:
-                client.put(Segment(arrival[0], 0, pa.py_buffer(bytes(arrival[1]))))
-            else:
-                await asyncio.sleep(0)
-        async with asyncio.timeout(30):
-            while queue.nbytes:
-                await asyncio.sleep(0.001)
-        client.release("a")
-        await asyncio.wait_for(released.wait(), 30)
-        return calls
-
-    return asyncio.run(run())
+    assert asyncio.run(run()) == 1
 
 
-def test_the_first_window_of_an_idle_queue_waits_for_others(monkeypatch):
-    monkeypatch.setattr(analyzer_client, "SPACING_SECONDS_PER_SEQUENCE", 1000)
-    monkeypatch.setattr(analyzer_client, "MAX_SPACING_SECONDS", 1)
-    assert snapshots_of(monkeypatch, [("a", 1), *[None] * 20, ("b", 1)]) == ["ab"]
-
-
-def test_later_windows_do_not_put_a_snapshot_off():
+@pytest.mark.parametrize("recovers", [True, False])
+def test_admission_waits_while_the_analyzers_are_behind_and_then_refuses(recovers):
     async def run():
-        queue = analyzer_client.AnalyzerQueue(Mock(), "only")
-        queue.put(Segment("a", 0, None))
-        due = queue.next_call
-        queue.put(Segment("b", 0, None))
-        assert queue.next_call == due > 0
+        rig, moving, timeout = Rig(), asyncio.Event(), 40 if recovers else 0.2
+        rig.analyzers[0].before_call = moving.wait
+        sequence = rig.run(text(5), policy=Policy(timeout_seconds=60))
+        assert await rig.relay.wait_for_room(timeout)
+        sequence._waiting[0] -= timeout / 2
+        admission = asyncio.create_task(rig.relay.wait_for_room(timeout))
+        await asyncio.sleep(0.05)
+        if recovers:
+            assert not admission.done()
+            moving.set()
+        return await admission
 
-    asyncio.run(run())
-
-
-@pytest.mark.parametrize(("names", "calls"), [("abc", ["abc"]), ("abcde", ["ab", "cde"])])
-def test_a_burst_goes_in_stages_and_a_small_rest_joins_the_last(monkeypatch, names, calls):
-    monkeypatch.setattr(analyzer_client, "UNSHARED_BYTES", 20)
-    assert snapshots_of(monkeypatch, [(name, 10) for name in names]) == calls
-
-
-def test_small_segments_are_stored_joined_and_large_ones_uncopied(monkeypatch):
-    monkeypatch.setattr(analyzer_client.ray, "put", lambda snapshot: snapshot)
-    schema, sizes = (
-        COLUMNS.with_metadata({"a": "b"}),
-        (10, 0, 20, analyzer_client.SMALL_BYTES, 30, 5),
-    )
-    segments = [
-        Segment("s", i, pa.py_buffer(bytes([i]) * size) if size else None)
-        for i, size in enumerate(sizes)
-    ]
-    merger = SimpleNamespace(schema=schema, join=lambda rows: rows)
-    stored, _ = analyzer_client.AnalyzerQueue._store(
-        SimpleNamespace(client=SimpleNamespace(merger=merger)), segments
-    )
-    assert stored.schema.equals(schema, check_metadata=True)
-    assert decode(stored) == segments
-    assert [*map(len, stored["rows"].chunks)] == [3, 1, 2]
-    assert decode(stored)[3].rows.address == segments[3].rows.address
+    assert asyncio.run(run()) == recovers

@@ -3,9 +3,8 @@
 import asyncio
 import random
 from itertools import pairwise
+from types import SimpleNamespace
 
-import numpy as np
-import pyarrow as pa
 import pytest
 
 from pipelines.messages import Verdict
@@ -14,7 +13,6 @@ from pipelines.policy.rules import Policy
 from serving.relay.sequence import Sequence
 
 SUBJECT = Subject("sequence", "request", "id", 0, 0, "model", None)
-ROW_BYTES = (8,)  # a row holds its own position
 
 
 def random_parts(draw, count):
@@ -31,30 +29,30 @@ def run_case(draw):
     if draw.random() < 0.3:
         outputs.append(range(steps, steps))  # the end comes without a token
     sequence, taken = Sequence(SUBJECT, Policy(), tokens[:prompt], interval), []
-    arrived, ahead, bias = 0, False, draw.random()
+    sequence.pages, sent, ahead, bias = SimpleNamespace(length=0), 0, False, draw.random()
+    cuts = set(draw.choices(range(50), k=2))
     while outputs or rows:
         if rows and (not outputs or draw.random() < bias):
-            part = rows.pop(0)
-            sequence.backlog.add(0, part.start, pa.py_buffer(np.array(part)))
-            arrived = part.stop
+            arrived = sequence.pages.length = rows.pop(0).stop
             ahead |= arrived > length and bool(outputs)
         elif not sequence.extend([tokens[prompt + i] for i in outputs.pop(0)], not outputs):
             continue
-        taken += sequence.take_segments(ROW_BYTES)
+        taken += sequence.segments(sent, sequence.ready_rows, cuts)
+        sent = max(sent, sequence.ready_rows)
         # No window waits once it has both its tokens and its rows.
         ended = [s for s in range(1, sequence.step + 1) if s == 1 or s % interval == 0]
-        assert sequence.backlog.next_row >= min(arrived, prompt + max(ended) - 1 if ended else 0)
+        assert sent >= min(sequence.pages.length, prompt + max(ended) - 1 if ended else 0)
 
     ends = sorted({1, steps, *range(interval, steps + 1, interval)})
     position = 0
-    for segment in taken:
-        positions = np.frombuffer(segment.rows[0], np.int64).tolist()
+    for segment, positions in taken:
         stop = position + len(positions)
-        assert (segment.start, positions) == (position, list(range(position, stop)))
+        assert (segment.start, positions.tolist()) == (position, list(range(position, stop)))
         assert segment.token_ids.tolist() == tokens[position:stop]
         step = next(step for step in ends if position < prompt + step - 1)
         assert (segment.step, segment.length) == (step, prompt + step - 1)
         assert position < stop <= segment.length
+        assert not cuts & {*range(position + 1, stop)}
         position = stop
     assert position == length
     assert [step for step in ends if sequence.take_finding(step)] == ends
@@ -67,30 +65,6 @@ def run_case(draw):
 
 def test_each_row_leaves_once_in_its_window_and_none_past_the_end():
     assert sum(run_case(random.Random(seed)) for seed in range(1500)) > 100
-
-
-def test_replays_at_any_moment_leave_the_last_analyzer_every_row_once():
-    overlapping = 0
-    for seed in range(500):
-        draw = random.Random(seed)
-        prompt, steps = draw.randint(1, 20), draw.randint(1, 30)
-        sequence = Sequence(SUBJECT, Policy(), range(prompt), 4)
-        sequence.extend(range(steps), finished=True)
-        length, history = prompt + steps - 1, []
-        streams = [random_parts(draw, length)]
-        while streams := [stream for stream in streams if stream]:
-            overlapping += len(streams) > 2
-            part = draw.choice(streams).pop(0)
-            sequence.backlog.add(0, part.start, pa.py_buffer(np.array(part)))
-            for segment in sequence.take_segments(ROW_BYTES):
-                assert segment.start == len(history)
-                history += np.frombuffer(segment.rows[0], np.int64).tolist()
-            if history and sequence.replays < 3 and draw.random() < 0.3:
-                streams.append(random_parts(draw, sequence.rewind()))
-                history = []
-        assert history == list(range(length))
-        assert sequence.backlog.nbytes == 0
-    assert overlapping > 50
 
 
 @pytest.mark.parametrize("finished", [False, True])

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from vllm import SamplingParams
 
@@ -11,6 +12,7 @@ from pipelines.formats.snapshot import Layout
 from serving.engine.capture import TAG
 from serving.engine.frontend.server import start_engine
 from serving.transport import ranks
+from serving.transport.table import PageTable
 from tests.support.harness import wait_until
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -18,18 +20,25 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 class Result(NamedTuple):
     outputs: list
-    rows: dict  # for each tag, its positions with their rows, as they arrived
+    rows: dict  # by tag
     layout: Layout
     description: dict
 
 
 def run_load(config, capture, prefix, prompts, lengths):
     """An untagged request caches `prefix`. Then all `prompts` run at once, as s0, s1 and so on."""
-    messages = defaultdict(list)
+    tables, rows = {}, defaultdict(list)
 
-    def take(_, batch):
-        for message in batch if isinstance(batch, list) else ():
-            messages[message.sequence].append(message)
+    def take(rank, batch):
+        """As the relay does, it reads new rows and keeps the pages until a preemption."""
+        for computed in batch if isinstance(batch, list) else ():
+            source, own = accepted.result(), rows[computed.sequence]
+            table = tables.setdefault(computed.sequence, PageTable(source.shadows))
+            table.update(rank, computed)
+            if (new := np.arange(len(own), computed.length)).size:
+                own += source.layout.tensor(*source.read([(table, new)]))
+            if computed.preempted:
+                table.give_back()
 
     async def run():
         engine = await start_engine(config, capture)
@@ -38,21 +47,14 @@ def run_load(config, capture, prefix, prompts, lengths):
             calls = enumerate(zip(prompts, lengths, strict=True))
             outputs = await asyncio.gather(*(generate(engine, f"s{i}", *each) for i, each in calls))
             await generate(engine, "last", [10], 1)  # rows leave in order, so it marks the end
-            await asyncio.to_thread(wait_until, lambda: "last" in messages)
+            await asyncio.to_thread(wait_until, lambda: "last" in rows)
             return outputs, *await engine.collective_rpc("describe_engine")
         finally:
             engine.shutdown()
 
-    merger = ranks.listen(capture.address, 1, take)
+    accepted = ranks.listen(capture.address, 1, take)
     outputs, description = asyncio.run(run())
-    layout = merger.result().layout
-    rows = {
-        name: [
-            row for message in own for row in enumerate(layout.tensor(message.rows), message.start)
-        ]
-        for name, own in messages.items()
-    }
-    return Result(outputs, rows, layout, description)
+    return Result(outputs, rows, accepted.result().layout, description)
 
 
 async def generate(engine, name, prompt, length):

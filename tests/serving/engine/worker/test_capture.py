@@ -38,9 +38,9 @@ def test_every_position_leaves_once_and_is_right(device, tmp_path):
     model = save_tiny_model(tmp_path / "tiny", dtype)
     flags = (*FLAGS, f"--dtype={str(dtype).removeprefix('torch.')}")
     config = configure(Settings(model=model, vllm_flags=flags))
-    # The arena holds far fewer rows than pass through it.
+    # No finished sequence returns its pages, so those that vLLM reuses are swapped for spare ones.
     capture = CaptureConfig(
-        layers=LAYERS, heads=HEADS, interval=8, arena_bytes=2**21, folder=tmp_path
+        layers=LAYERS, heads=HEADS, interval=8, spare_bytes=2**24, folder=tmp_path
     )
     # Odd batch sizes, which graphs pad; chunks; a shared prefix; more tokens than fit.
     prefix = (draw := random.Random(0)).choices(range(10, 500), k=70)
@@ -59,8 +59,8 @@ def test_every_position_leaves_once_and_is_right(device, tmp_path):
     oracle = Oracle(model)
     for i, output in enumerate(outputs):
         tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids][:-1]
-        positions, found = zip(*rows[f"s{i}"], strict=True)
-        assert positions == tuple(range(len(tokens)))
+        found = rows[f"s{i}"]
+        assert len(found) == len(tokens)
         layers = oracle.qk(tokens, LAYERS)
         parts = [
             torch.cat([layers[n][0][list(HEADS)], layers[n][1][list(KEY_HEADS)]]) for n in LAYERS

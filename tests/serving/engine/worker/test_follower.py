@@ -1,6 +1,8 @@
 """From the tap through staging into the shadow cache, with a ring that the steps overrun."""
 
+import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -12,12 +14,13 @@ import torch
 from analyzers.heads import Heads
 from pipelines.formats.snapshot import Layout
 from serving.engine.config import shadow_budget
-from serving.engine.worker import memory, staging
+from serving.engine.worker import follower, memory, staging
 from serving.engine.worker.follower import Follower
-from serving.engine.worker.memory import limit_cache, touch
-from serving.engine.worker.shadow import Shadow
+from serving.engine.worker.memory import limit_cache
+from serving.engine.worker.shadow import ShadowWriter
 from serving.engine.worker.tap import Target, write_rows_torch, write_rows_triton
 from serving.settings.model import Settings
+from tests.support.harness import wait_until
 
 TOKENS, BLOCK, BLOCKS, DIM = 8, 4, 6, 64
 HEADS = Heads(layers=(0, 1), heads=(0,), key_head_of=(0,), dim=DIM, scales=(1.0, 1.0))
@@ -30,7 +33,7 @@ class Engine:
     def __init__(self, device):
         self.device = torch.device(device)
         self.staging = staging.Staging(LAYOUT, TOKENS, self.device)
-        self.shadow, self.tracker = Shadow(LAYOUT, BLOCKS, BLOCK), Mock()
+        self.shadow, self.tracker = ShadowWriter(LAYOUT, BLOCKS, BLOCK, 0), Mock()
         self.follower = Follower(self.staging, self.shadow, self.tracker)
         self.heads = torch.tensor([0, 0], device=device)
         self.slots = torch.full((2, TOKENS), -1, device=device)
@@ -66,8 +69,12 @@ class Engine:
         last = SimpleNamespace(total_num_scheduled_tokens=0, kv_cache_block_copies=None)
         self.follower.after_forward(last)
         assert done.wait(30)
-        rows = np.empty((BLOCKS * BLOCK, 2, 2 * DIM), np.float32)
-        self.shadow.read(both(range(len(rows))), rows.view(np.uint8))
+        return self.look()
+
+    def look(self):
+        blocks, offsets = np.divmod(both(range(BLOCKS * BLOCK)), BLOCK)
+        cells = self.shadow.cells[self.shadow.cells_of(self.shadow.page_of[blocks], offsets)]
+        rows = cells.view(np.float32).reshape(-1, 2, 2 * DIM)
         assert (rows == rows[..., :1]).all()
         return rows[..., 0]
 
@@ -89,9 +96,7 @@ def test_every_write_lands_in_order(engine):
     seen = []
 
     def look(_step):
-        rows = np.empty((BLOCKS * BLOCK, LAYOUT.row_bytes), np.uint8)
-        engine.shadow.read(both(range(BLOCKS * BLOCK)), rows)
-        seen.append(rows.view(np.float32)[:, 0].tolist())
+        seen.append(engine.look()[:, 0].tolist())
 
     engine.tracker.after_forward.side_effect, history = look, []
     for value in range(1, 200):
@@ -124,6 +129,31 @@ def test_the_engine_waits_for_a_full_ring(engine):
     assert engine.held()[:, 1].tolist() == [4, *[1] * 7, *[2] * 8, *[3] * 8]
 
 
+@pytest.mark.parametrize("release", ["pages return", "ring is full", "time is up"])
+def test_rows_wait_in_the_ring_for_lent_pages_but_never_hold_up_the_engine(
+    engine, release, monkeypatch
+):
+    shadow, row = engine.shadow, np.empty((1, LAYOUT.row_bytes), np.uint8)
+    engine.step(range(8), 1)
+    engine.held()
+    lent = shadow.lend(both([0, 4]) // BLOCK)  # two pages of the first layer, and one spare
+    monkeypatch.setattr(follower, "PATIENCE_SECONDS", 0.3 if release == "time is up" else 600)
+    pauses = threading.Semaphore(0)
+    monkeypatch.setattr(follower, "time", Mock(wraps=time, sleep=lambda _: pauses.release()))
+    engine.step(range(8), 2)
+    assert pauses.acquire(timeout=30)
+    if release == "pages return":
+        assert shadow.read(lent[1:], np.array([0]), row).all()
+        assert row.view(np.float32)[0, 0] == 1
+        shadow.give_back(lent)
+    for _ in range(staging.RING_STEPS * (release == "ring is full")):
+        engine.step(range(8), 2)
+    wait_until(lambda: not shadow.read(lent[1:], np.array([0]), row).any())
+    if release != "pages return":
+        shadow.give_back(lent)
+    assert engine.held()[:8, 0].tolist() == [2] * 8
+
+
 def test_the_engine_fails_with_its_follower(engine):
     engine.tracker.before_forward.side_effect = KeyError("broken")
 
@@ -144,9 +174,10 @@ def test_replicas_on_one_machine_divide_the_default_budget():
 
 
 @pytest.mark.parametrize("most", [0, 5, 20_000_001, 2**40])
-def test_no_more_memory_is_touched_than_allowed(most):
-    touch(array := np.ones((3, 10_000_000), np.uint8), most)
-    assert array.size - np.count_nonzero(array) == min(most, array.size)
+def test_no_more_memory_is_allocated_at_start_than_allowed(most):
+    shadow = ShadowWriter(LAYOUT, 10_000, BLOCK, 0, most)
+    allocated = os.fstat(shadow.file).st_blocks * 512
+    assert 0 <= allocated - min(most, shadow.pages.nbytes) < 2**22  # the counters, and a huge page
 
 
 @pytest.mark.parametrize(

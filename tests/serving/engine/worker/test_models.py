@@ -86,7 +86,7 @@ def test_rows_and_spectra(name, device, tmp_path):
     )
     assert config.layers == case.layers
     capture = CaptureConfig(
-        layers=config.layers, heads=config.heads, interval=8, arena_bytes=2**24, folder=tmp_path
+        layers=config.layers, heads=config.heads, interval=8, spare_bytes=2**24, folder=tmp_path
     )
     if name == "sliding":  # whose cache groups must still get room for one longest sequence
         capture = capture.model_copy(update={"shadow_bytes": 1})
@@ -103,7 +103,7 @@ def test_rows_and_spectra(name, device, tmp_path):
         logprobs = oracle.logprobs(prompt, generated)
         shortfall = logprobs.amax(-1) - logprobs[range(len(generated)), generated]
         assert shortfall.max() < (1e-3 if exact and not case.flags else 0.5)
-        rows = torch.stack([row for _, row in shipped[f"s{i}"]])
+        rows = torch.stack(shipped[f"s{i}"])
         by_layer = oracle.qk([*prompt, *generated[:-1]], case.layers)
         for place, (q, k, scale) in enumerate(by_layer.values()):
             q = q * scale / layout.heads.scales[place]  # transformers' OPT scales its queries first
