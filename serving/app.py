@@ -14,7 +14,7 @@ from ray.serve.config import RequestRouterConfig
 from pipelines.actors.analyzer import Analyzer
 from pipelines.actors.metrics import Endpoint
 from pipelines.actors.policy_actor import PolicyActor
-from pipelines.actors.router import NamedAnalyzerRouter
+from pipelines.actors.router import NamedAnalyzerRouter, SessionRouter
 from pipelines.formats.profile import Profile
 from pipelines.policy.file import load_policy
 from pipelines.policy.rules import Policy
@@ -109,6 +109,9 @@ def application(
     endpoint = Endpoint(settings.host, settings.metrics_port, settings.scrape_tokens)
     policy_arguments = policy, settings.report_bytes, endpoint, peers
     policy_actor = deployment("Policy", PolicyActor, 0, {}).bind(*policy_arguments)
+    # HAProxy chooses the replica itself (`HAPROXY_BALANCE`), and Serve then refuses a router.
+    haproxy = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+    router = {} if haproxy else {"request_router_class": SessionRouter}
     edit_key = f"policy/{uuid4().hex}"
     return deployment(
         "Replica",
@@ -117,4 +120,5 @@ def application(
         {} if model_gpus else cpu_threads,
         **scaling_options(settings.replicas, settings.max_replicas, REQUESTS_PER_REPLICA),
         graceful_shutdown_timeout_s=max(settings.drain_seconds, STOP_SECONDS),
+        request_router_config=RequestRouterConfig(**router),
     ).bind(settings, policy, profile, pool, policy_actor, shared, working_folder, edit_key, reader)

@@ -6,6 +6,11 @@ images:
   - {name: headwatch, newName: headwatch, newTag: 0.1.0}
 configMapGenerator:
   - {name: headwatch-policy, files: [policy.yaml]}
-  - {name: headwatch-environment, envs: [environment.env]}
+  - name: headwatch-environment
+    envs: [environment.env]
+    literals:  # Equal X-Session-Id headers reach one replica. That file cannot hold two lines.
+      - |-
+        RAY_SERVE_HAPROXY_BALANCE_ALGORITHM=hash req.fhdr(x-session-id),word(1,\r)
+        hash-type consistent
 generatorOptions:
   disableNameSuffixHash: true  # an edit of the policy must reach the pods that are running

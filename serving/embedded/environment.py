@@ -17,6 +17,10 @@ HAPROXY_FILES = {  # short, as Serve adds a node id and a socket's path may have
     "EXPORTER_SOCKET_PATH": "exporter",
     "METRICS_SOCKET_PATH": "metrics",
 }
+# Equal `X-Session-Id` headers reach one replica, and requests without one take turns. `word` makes
+# an empty header count as none. Serve has no variable for the second line, which keeps most
+# sessions in place when a replica is added, and lets a retry avoid a replica that has died.
+HAPROXY_BALANCE = "hash req.fhdr(x-session-id),word(1,\\r)\nhash-type consistent"
 # Ray's housekeeping is paced for a cluster, and here it takes its time from the model.
 QUIET_RAY = {
     "RAY_enable_worker_prestart": "0",  # one a core, and none has our runtime environment
@@ -72,6 +76,7 @@ def prepare_environment(host: str | None, folder: Path) -> None:
         "FREEZE_GC_ON_STARTUP": 1,
         "DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": 0,
         "HAPROXY_HARD_STOP_AFTER_S": 600,  # streams that outlast it end when replicas come or go
+        "HAPROXY_BALANCE_ALGORITHM": HAPROXY_BALANCE,
         # These files and ports are fixed by default, and two servers would share them.
         "HAPROXY_STATS_PORT": stats_port,
         "HAPROXY_METRICS_PORT": metrics_port,
