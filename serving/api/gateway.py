@@ -17,7 +17,7 @@ from serving.api.editor import ResponseEditor
 from serving.api.fields import read_fields
 from serving.api.inspector import PAGES
 from serving.api.keys import Keys
-from serving.api.limits import Limits, send_in_time
+from serving.api.limits import Limits, sending_in_time
 from serving.api.monitor import add_reports
 from serving.api.request import CURRENT, WatchedRequest
 from serving.attention.options import AttentionSupport
@@ -74,13 +74,12 @@ class Gateway:
             watched = path in GENERATING and scope["method"] == "POST"
             if not watched:
                 self._admit_unwatched(path, scope)
-            async with self.limits.body(scope, receive) as body:
+            async with self.limits.body(scope, receive) as body, sending_in_time(send) as respond:
                 unread: list[Message] = [{"type": "http.request", "body": body}]
 
                 async def reread() -> Message:  # the route gets the body that was read above
                     return unread.pop() if unread else await receive()
 
-                respond: Send = partial(send_in_time, send)
                 data = self.reader.read(body, path)
                 if path in TOKENIZING and data.get("return_texts"):
                     tokenizer = scope["app"].state.engine_client.renderer.tokenizer

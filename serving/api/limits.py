@@ -1,6 +1,8 @@
 """Limits on a replica's open sequences and request bodies, and on how long a client may stall."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -84,10 +86,29 @@ async def _next_part(stream: AsyncIterator[bytes]) -> bytes:
         raise Refusal(408, f"Nothing of the request came for {CLIENT_SECONDS} s.") from None
 
 
-async def send_in_time(send: Send, message: Message) -> None:
-    """A client that has stopped reading counts as gone."""
+@asynccontextmanager
+async def sending_in_time(send: Send) -> AsyncIterator[Send]:
+    """A client that has stopped reading counts as gone. A timer for each token would be slow."""
+    loop, since = asyncio.get_running_loop(), math.inf
+
+    async def noting_time(message: Message) -> None:
+        nonlocal since
+        since = time.monotonic()
+        await send(message)
+        since = math.inf
+
+    async def watch() -> None:
+        while (left := since + CLIENT_SECONDS - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, CLIENT_SECONDS))
+        limit.reschedule(loop.time())
+
+    watching = loop.create_task(watch())
     try:
-        async with asyncio.timeout(CLIENT_SECONDS):
-            await send(message)
+        async with asyncio.timeout(None) as limit:
+            yield noting_time
     except TimeoutError:
-        raise ClientDisconnect from None
+        if limit.expired():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watching.cancel()

@@ -28,7 +28,6 @@ ESCAPES: tuple[Callable[[str], str], ...] = (
 STRICTNESS = np.argsort([TRUSTED, OWN, DOCUMENT])  # each mark's place in this order
 # A character's or a token's mark, the number of its bracketed text or -1, and its range there.
 ORIGIN = np.dtype([("mark", "u1"), ("text", "i4"), ("start", "i4"), ("end", "i4")])
-UNKNOWN = np.array((TRUSTED, -1, 0, 0), ORIGIN)
 MEDIA_SEAM = 2  # tokens beside an image, which its processor may merge with its own
 
 
@@ -46,7 +45,7 @@ class Marks:
     @classmethod
     def all_own(cls, length: int) -> "Marks":
         """Marks a prompt that came as token ids: all of it counts as the user's own text."""
-        origins = np.full(length, UNKNOWN)
+        origins = _unknown(length)
         origins["mark"] = OWN
         return cls(origins)
 
@@ -75,7 +74,7 @@ class Marks:
             flipped = Marks(self.origins[::-1])
             marks = flipped.around_media(before[::-1], after[::-1], mirrored, False)
             return marks and Marks(marks.origins[::-1], self.sources)
-        origins, text = np.full(len(after), UNKNOWN), "".join(map(chr, before))
+        origins, text = _unknown(len(after)), "".join(map(chr, before))
         edges = [0, *(edge for each in media for edge in each), len(after)]
         cursor = 0
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
@@ -108,7 +107,7 @@ def _read(brackets: Brackets, rendered: str) -> tuple[str, np.ndarray]:
     """The rendering without its brackets, and the origin of each of its characters."""
     stretches = list(brackets.split(rendered))
     expected = "".join(stretch for stretch, _ in stretches)
-    origins, start = np.full(len(expected), UNKNOWN), 0
+    origins, start = _unknown(len(expected)), 0
     for stretch, numbers in stretches:
         if numbers:
             number = _strictest(brackets.texts, numbers)
@@ -168,7 +167,7 @@ def _align(texts: list[Text], expected: str, origins: np.ndarray, real: str) -> 
     low, high = sorted((head, len(ours) - tail))
     doubtful = {*range(len(texts))} - {*np.unique(origins["text"]).tolist()}
     doubtful |= {*np.unique(origins["text"][max(low - 1, 0) : high + 1]).tolist()} - {-1}
-    aligned = np.full(len(real), UNKNOWN)
+    aligned = _unknown(len(real))
     if doubtful:
         aligned[:] = _whole(texts[number := _strictest(texts, doubtful)], number)
     aligned[len(real) - tail :] = origins[len(ours) - tail :]
@@ -184,14 +183,28 @@ def _by_token(origins: np.ndarray, offsets: Sequence[tuple[int, int]]) -> np.nda
     starts, ends = np.fromiter(chain.from_iterable(offsets), int).reshape(-1, 2).T
     # Some tokenizers leave spaces out of a range, and so give a token of spaces an empty one.
     starts = np.where(starts < ends, starts, np.minimum(np.append(0, ends[:-1]), ends))
-    untrusted, documents = map(np.flatnonzero, (origins["mark"], origins["mark"] == DOCUMENT))
-    first, last = untrusted.searchsorted(starts), untrusted.searchsorted(ends) - 1
-    tokens, some = np.full(len(starts), UNKNOWN), first <= last
-    opening, closing = (origins[untrusted[np.extract(some, at)]] for at in (first, last))
+    marks = origins["mark"].copy()
+    # For each character, how many such ones come before it.
+    untrusted, documents = (
+        np.append(False, chosen).cumsum(dtype=np.int32) for chosen in (marks > 0, marks == DOCUMENT)
+    )
+    first, last = untrusted.take(starts, mode="clip"), untrusted.take(ends, mode="clip") - 1
+    tokens, some, places = _unknown(len(starts)), first <= last, np.flatnonzero(marks)
+    opening, closing = (origins.take(places[at[some]]) for at in (first, last))
     opening["end"] = np.where(opening["text"] == closing["text"], closing["end"], opening["end"])
-    tokens[some] = opening
-    tokens["mark"][documents.searchsorted(starts) < documents.searchsorted(ends)] = DOCUMENT
+    for name in ORIGIN.names or ():
+        tokens[name][some] = opening[name]
+    tokens["mark"][documents.take(starts, mode="clip") < documents.take(ends, mode="clip")] = (
+        DOCUMENT
+    )
     return tokens
+
+
+def _unknown(count: int) -> np.ndarray:
+    """Origins in no text. Filling them field by field is ten times as fast as `np.full`."""
+    origins = np.zeros(count, ORIGIN)
+    origins["mark"], origins["text"] = TRUSTED, -1
+    return origins
 
 
 def _strictest(texts: list[Text], numbers: set[int]) -> int:

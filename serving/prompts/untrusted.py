@@ -125,11 +125,15 @@ class Brackets:
 
         A template may cut off one bracket of a pair. The text then extends to the next bracket.
         """
-        pair = rf"[\[(]{self.nonce}(\d+)0, |, {self.nonce}(\d+)1[])]"
+        nonce = self.nonce  # a pattern that begins with it is found many times as fast
+        pair = rf"{nonce}(?:(?<=[\[(]{nonce})(\d+)0, |(?<=, {nonce})(\d+)1[])])"
         start, opened = 0, set[int]()
         for bracket in re.finditer(pair, rendered):
             opening, closing = ({int(number)} if number else set() for number in bracket.groups())
-            yield rendered[start : bracket.start()], opened | closing
+            yield (
+                rendered[start : bracket.start() - len("(" if opening else ", ")],
+                opened | closing,
+            )
             start, opened = bracket.end(), opening
         yield rendered[start:], opened
 

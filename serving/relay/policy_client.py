@@ -12,10 +12,11 @@ from ray.serve.exceptions import RayServeException
 
 from pipelines.actors.calls import await_call
 from pipelines.log import logger
-from pipelines.messages import Update, Verdict
+from pipelines.messages import Started, Update, Verdict
 from serving.refusal import Refusal
 
 SPACING_SECONDS_PER_SEQUENCE, MAX_SPACING_SECONDS = 0.001, 0.02  # between two calls
+STARTED_SPACINGS = 20  # news of a start waits for other updates, for up to so many spacings
 TIMEOUT_SECONDS = 10
 SILENCE_SECONDS = 3  # Serve holds a call to a dead actor until its successor has started
 PING_SECONDS = 1  # an idle replica calls this often, so that `answering` stays up to date
@@ -38,12 +39,25 @@ class PolicyClient:
     def answering(self) -> bool:
         return not self.failed and time.monotonic() - self.asked_at < SILENCE_SECONDS
 
+    @property
+    def spacing(self) -> float:
+        return min(SPACING_SECONDS_PER_SEQUENCE * len(self.running), MAX_SPACING_SECONDS)
+
     def send(self, update: Update) -> asyncio.Future[Verdict | None]:
         """Queues the update. The future's result is None if the policy actor does not answer."""
         self.last = asyncio.get_running_loop().create_future()
         self.waiting.append((update, self.last))
-        self.wake.set()
+        if not isinstance(update, Started):
+            self.wake.set()
+        elif len(self.waiting) == 1:
+            self.last.get_loop().call_later(
+                STARTED_SPACINGS * self.spacing, self._wake_for, self.last
+            )
         return self.last
+
+    def _wake_for(self, answer: asyncio.Future) -> None:
+        if self.waiting and self.waiting[0][1] is answer:
+            self.wake.set()
 
     def renew(self, sequences: list[str]) -> None:
         self.live = sequences
@@ -53,7 +67,8 @@ class PolicyClient:
         """Calls a method that reads reports, once the updates that were sent before are in them."""
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                if self.last:
+                if self.last and not self.last.done():
+                    self.wake.set()
                     await asyncio.shield(self.last)
                 return await await_call(getattr(self.handle, method).remote(*args))
         except (OSError, RayActorError, RayServeException):
@@ -70,8 +85,7 @@ class PolicyClient:
             for (_, answer), verdict in zip(batch, verdicts, strict=True):
                 if not answer.cancelled():
                     answer.set_result(verdict)
-            spacing = SPACING_SECONDS_PER_SEQUENCE * len(self.running)
-            await asyncio.sleep(min(spacing, MAX_SPACING_SECONDS))
+            await asyncio.sleep(self.spacing)
 
     async def _call(self, updates: list[Update]) -> list[Verdict | None]:
         live, self.live = self.live, []

@@ -20,10 +20,11 @@ from transformers import LlamaConfig
 from analyzers.heads import Heads
 from pipelines import read_recording
 from pipelines.formats.snapshot import Layout, as_buffer
-from serving.transport.ranks import RankMerger, RankRows
+from serving.transport.ranks import RankMerger
 from tests.support.entries_oracle import assert_entries_match
 from tests.support.harness import SHAPE, frozen, save_tiny_model, serving, wait_until
 from tests.support.oracle import Oracle, assert_report_matches, assert_rows_match
+from tests.support.turns import EVIDENCE, Turns, save_random_profile
 
 LAYERS, HEADS, WINDOW = (0, 3), (0, 1, 3), 12
 FLAGS = [
@@ -32,7 +33,7 @@ FLAGS = [
     *("--attention-tokens-stride=3", "--attention-tokens-max=6", "--attention-tokens-top-k=4"),
     *(f"--attention-tokens-window={WINDOW}", "--allow-attention-bias", "--policy=policy.yaml"),
     *("--api-key=caller", "--operator-key=operator", "--max-num-batched-tokens=64"),
-    *("--max-num-seqs=32", "--block-size=16", "--enable-prompt-tokens-details"),
+    *("--profile=.", "--max-num-seqs=32", "--block-size=16", "--enable-prompt-tokens-details"),
     *("--record=recording", "--host=0.0.0.0", "--drain-seconds=150"),  # for a slow machine
 ]
 PROMPT = list(range(10, 150))
@@ -44,10 +45,10 @@ METHODS = "/ray.serve.ASGIService/HandleRequest", "/ray.rpc.CoreWorkerService/Nu
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
-    model = save_tiny_model(
-        folder / "tiny", config=LlamaConfig(**SHAPE | {"num_key_value_heads": 1})
-    )
-    (folder / "policy.yaml").write_text("rules: []")
+    config = LlamaConfig(**SHAPE | {"num_key_value_heads": 1})
+    model = save_tiny_model(folder / "tiny", config=config, tags={511: "<tag>"})
+    save_random_profile(model, folder, LAYERS, HEADS, 1)
+    (folder / "policy.yaml").write_text(EVIDENCE)
     with serving(model, FLAGS, folder, {"RAY_AUTH_TOKEN": TOKEN}) as server:
         server.http.headers["authorization"] = "Bearer operator"
         server.policy = folder / "policy.yaml"
@@ -111,9 +112,15 @@ def test_two_ranks_give_the_reports_of_one(server, oracle):
     assert_rows_match(oracle, next(read_recording(server.log.parent / "recording")), HEADS)
 
 
+def test_two_ranks_continue_their_histories(server, oracle):
+    Turns(server, oracle, interval=8, layers=LAYERS, heads=HEADS).check_a_tree_of_turns()
+
+
 def test_a_cached_prefix_travels_once(server, oracle):
     prefix, shipped = np.random.default_rng(0).integers(10, 500, 780).tolist(), []
-    recorded = server.metric("headwatch_recorded_sequences_total", outcome="written")
+    name = "headwatch_recorded_sequences_total"
+    wait_until(lambda: server.metric(name) == server.metric("headwatch_sequences_total"))
+    recorded = server.metric(name, outcome="written")
     for i, choices in enumerate([1, 1, 1, 3]):
         before, prompt = server.metric("headwatch_shipped_bytes_total"), [*prefix, 10 + i]
         answer = server.complete(prompt, 10, n=choices, temperature=1, seed=i, ignore_eos=True)
@@ -121,10 +128,8 @@ def test_a_cached_prefix_travels_once(server, oracle):
         for choice in answer["choices"]:
             options = {"interval": 8, "layers": LAYERS, "heads": HEADS}
             assert_report_matches(oracle, choice["monitor"], prompt, choice["token_ids"], **options)
-    # The first computes the prefix, and the second sends it in pieces.
-    assert max(shipped[2:]) < shipped[0] / 10
+    assert max(shipped[1:]) < shipped[0] / 10
     server.wait_until_idle()
-    name = "headwatch_recorded_sequences_total"
     wait_until(lambda: server.metric(name, outcome="written") >= recorded + 6)
     *_, last = read_recording(server.log.parent / "recording")
     assert last.token_ids[: len(prompt)] == prompt
@@ -230,4 +235,4 @@ def test_any_split_of_the_heads_joins_to_the_whole(seed):
     by_rank = ([head for head in watched if head * ranks // 8 == rank] for rank in range(ranks))
     layouts, parts = zip(*(shipped(numbers) for numbers in by_rank if numbers), strict=True)
     merger = RankMerger(list(layouts))
-    assert (merger.layout, merger.join(RankRows(parts))) == shipped(watched)
+    assert (merger.layout, merger.join(list(parts))) == shipped(watched)

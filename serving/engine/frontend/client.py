@@ -188,8 +188,10 @@ class Choices:
             self._stop(self.numbers[index])
             choice.finish_reason = self.request.blocked_finish_reason
         output.finished = not self.unfinished
+        if not self.final_only:
+            return self.ready.put(output)
         self.merged.put(output)
-        if not (self.final_only and self.unfinished):
+        if not self.unfinished:
             output = self.merged.get_nowait()
             output.outputs.sort(key=lambda choice: choice.index)
             self.ready.put(output)

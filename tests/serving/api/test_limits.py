@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from pipelines.policy.rules import Policy
 from serving.api import limits as module
 from serving.api.fields import read_fields
-from serving.api.limits import Limits, send_in_time
+from serving.api.limits import Limits, sending_in_time
 from serving.refusal import Refusal
 
 
@@ -66,8 +66,15 @@ def test_sequences(limits):
 
 
 def test_a_client_that_reads_nothing_counts_as_gone(limits):
+    async def respond(*pauses):
+        async with sending_in_time(asyncio.sleep) as send:
+            for pause in pauses:
+                await asyncio.sleep(0.1)  # the model may take longer than a client
+                await send(pause)
+
+    asyncio.run(respond(0, 0))
     with pytest.raises(ClientDisconnect):
-        asyncio.run(send_in_time(lambda _: asyncio.sleep(60), {}))
+        asyncio.run(respond(0, 60))
 
 
 @pytest.mark.parametrize(

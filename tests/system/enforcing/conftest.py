@@ -11,11 +11,9 @@ from tests.support.harness import SMOL, serving
 
 API_KEY, OPERATOR_KEY = "api-5f1c09", "operator-77d2b3"
 SECOND_KEY, SCRAPE_TOKEN = "api-90ab11", "scrape-3c4d5e"
-QUEUE_ROWS = 1800
 FLAGS = [
     *("--dtype=float32", "--interval=4", "--policy=policy.yaml", "--served-model-name=smol"),
     *("--max-model-len=2048", "--enable-auto-tool-choice", "--tool-call-parser=hermes"),
-    f"--queue-bytes={QUEUE_ROWS * 4 * 12 * 64 * 4}",
     *(f"--api-key={API_KEY}", f"--api-key={SECOND_KEY}", f"--scrape-token={SCRAPE_TOKEN}"),
     *("--keep-text", "--enable-scale-out", "--return-attention-tokens"),
     *("--record=recording", "--record-flagged"),

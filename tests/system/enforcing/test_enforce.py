@@ -24,7 +24,6 @@ from tests.support.oracle import Oracle
 from tests.system.enforcing.conftest import (
     API_KEY,
     OPERATOR_KEY,
-    QUEUE_ROWS,
     SCRAPE_TOKEN,
     SECOND_KEY,
 )
@@ -499,6 +498,21 @@ def test_an_adapter_gets_its_own_name_and_not_the_base_models_profile(server):
     assert ending(ask("tuned")[0]) == ALLOWED
 
 
+def test_an_adapter_and_the_base_model_continue_only_their_own_histories(server):
+    def ask(model):
+        before = server.metric("headwatch_reused_rows_total")
+        (choice,) = server.complete([*range(1000, 1140)], 1, model=model)["choices"]
+        (window,) = choice["monitor"]["windows"]
+        found = [window["signals"]["injection.score"], *window["heads"][0]["singular_values"]]
+        return server.metric("headwatch_reused_rows_total") - before, found
+
+    use(server, NEVER, mode="monitor", extra="timeout_seconds: 60")
+    reused, (base, tuned, *again) = zip(*map(ask, ["smol", "tuned"] * 2), strict=True)
+    assert reused == (0, 0, 132, 132)
+    assert (tuned[0], base[0] > 0, tuned[1] != pytest.approx(base[1], 1e-3)) == (None, True, True)
+    assert again == [pytest.approx(base, 1e-3), pytest.approx(tuned, 1e-3)]
+
+
 def test_odd_values_cause_no_server_error_and_harm_no_neighbour(server):
     use(server, INJECTION, mode="monitor", extra="timeout_seconds: 60")
     schema, values = server.http.get("/openapi.json").json(), int(os.environ.get("ODD_VALUES", 2))
@@ -621,15 +635,24 @@ def test_a_stalled_analyzer_blocks_unless_the_policy_allows_it(server):
     server.wait_until_idle()
 
 
-def test_overload_is_answered_with_429(server):
+def test_overload_slows_admission_and_then_is_answered_with_429(server):
     use(server, NEVER, extra="timeout_seconds: 120")
     (analyzer,) = server.actors("Analyzer")
     with ThreadPoolExecutor() as threads, frozen(analyzer):
-        waiting = threads.submit(server.complete, [100] * (QUEUE_ROWS // 2 + 10), 1)
+        waiting = threads.submit(server.complete, STORY, 1)
         wait_until(lambda: server.metric("headwatch_queue_depth_bytes"))
+        use(server, NEVER, extra="timeout_seconds: 12")
+        time.sleep(3)  # so its window has waited for a quarter of that
+        start = time.monotonic()
         with pytest.raises(openai.RateLimitError):
             server.openai.chat.completions.create(**CHAT)
-    assert waiting.result()["choices"][0]["monitor"]["status"] == "checked"
+        assert time.monotonic() - start >= 6
+        slowed = threads.submit(server.complete, STORY, 1)
+        time.sleep(0.5)
+        assert server.metric("headwatch_live_sequences") == 1
+    assert [each.result()["choices"][0]["monitor"]["status"] for each in (waiting, slowed)] == [
+        "checked"
+    ] * 2
 
 
 def test_a_killed_analyzer_blocks_in_enforce_mode_alone_and_fails_health_until_replaced(server):

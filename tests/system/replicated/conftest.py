@@ -8,13 +8,24 @@ from tests.support.collector import Collector
 from tests.support.harness import START_SECONDS, save_tiny_model, serving, wait_until
 from tests.support.load import prompt
 from tests.support.oracle import Oracle
+from tests.support.turns import EVIDENCE, save_random_profile
 
 THINK, END, LAYERS, INTERVAL = 500, 501, (1, 2, 3), 8
 FLAGS = ["--dtype=float32", f"--interval={INTERVAL}", "--kv-cache-memory-bytes=100000000"]
+FLAGS += [
+    "--policy=policy.yaml",
+    "--profile=.",
+    "--enable-prompt-tokens-details",
+    "--block-size=16",
+]
+WATCHED = {"interval": INTERVAL, "layers": LAYERS}
+ROW_BYTES = 3 * 6 * 64 * 4
+# The limits of the single server.
+QUEUE_ROWS, CACHE_TOKENS, ANALYZER_BYTES, MAX_SEQUENCES = 208, 4112, 16 * 2**20, 16
 PAIR_FLAGS = [
-    *("--replicas=2", "--analyzers=2", "--policy=policy.yaml", "--enable-prompt-tokens-details"),
+    *("--replicas=2", "--analyzers=2"),
     *("--return-attention-tokens", "--allow-attention-bias", "--reasoning-parser=deepseek_r1"),
-    *("--attention-fingerprint-max-steps=0", "--block-size=16", "--num-gpu-blocks-override=384"),
+    *("--attention-fingerprint-max-steps=0", "--num-gpu-blocks-override=384"),
     "--max-num-batched-tokens=128",  # so that a long prompt takes many steps
 ]
 
@@ -40,11 +51,28 @@ def pair(model, tmp_path_factory, collector):
     """It starts and stops without a sidecar, and each test that needs one starts its own."""
     folder, port = tmp_path_factory.mktemp("pair"), two_ports()
     flags = [*FLAGS, *PAIR_FLAGS, f"--attention-sidecar-url=tcp://127.0.0.1:{port}"]
-    (folder / "policy.yaml").write_text("mode: monitor")
+    (folder / "policy.yaml").write_text(EVIDENCE)
+    save_random_profile(model, folder, LAYERS, range(4), 2)
     with serving(model, flags, folder, collector.environment("grpc")) as server:
         server.sidecar_port = port
         yield server
         server.wait_until_idle()
+
+
+@pytest.fixture(scope="package")
+def single(model, tmp_path_factory):
+    """Behind the proxy that Serve has by default."""
+    folder = save_random_profile(model, tmp_path_factory.mktemp("single"), LAYERS, range(4), 2)
+    (folder / "policy.yaml").write_text(f"{EVIDENCE}timeout_seconds: 60")
+    flags = [
+        *FLAGS,
+        f"--queue-bytes={QUEUE_ROWS * ROW_BYTES}",
+        f"--analyzer-bytes={ANALYZER_BYTES}",
+    ]
+    flags += [f"--num-gpu-blocks-override={CACHE_TOKENS // 16}", f"--max-sequences={MAX_SEQUENCES}"]
+    flags += ["--drain-seconds=150"]  # for a slow machine
+    with serving(model, flags, folder, {"RAY_SERVE_ENABLE_HA_PROXY": "0"}) as server:
+        yield server
 
 
 def two_ports():

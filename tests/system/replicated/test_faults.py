@@ -11,18 +11,19 @@ import pytest
 from tests.support.harness import (
     POISON,
     frozen,
-    serving,
     wait_until,
 )
 from tests.support.load import load, prompt, send_unread
 from tests.support.oracle import assert_report_matches
-from tests.system.replicated.conftest import FLAGS, INTERVAL, LAYERS, outcome, wait_until_whole
+from tests.system.replicated.conftest import (
+    CACHE_TOKENS,
+    MAX_SEQUENCES,
+    ROW_BYTES,
+    WATCHED,
+    outcome,
+    wait_until_whole,
+)
 
-ROW_BYTES = 3 * 6 * 64 * 4
-QUEUE_ROWS = 1000
-TIMEOUT_SECONDS = 6
-MAX_SEQUENCES = 16
-WATCHED = {"interval": INTERVAL, "layers": LAYERS}
 HISTORIES = "headwatch_analyzer_sequences"
 
 
@@ -33,17 +34,6 @@ def check(oracle):
         assert_report_matches(oracle, choice["monitor"], *tokens, **WATCHED)
 
     return check
-
-
-@pytest.fixture(scope="module")
-def single(model, tmp_path_factory):
-    """Behind the proxy that Serve has by default."""
-    folder = tmp_path_factory.mktemp("single")
-    (folder / "policy.yaml").write_text(f"timeout_seconds: {TIMEOUT_SECONDS}")
-    flags = [*FLAGS, f"--queue-bytes={QUEUE_ROWS * ROW_BYTES}", "--policy=policy.yaml"]
-    flags += [f"--max-sequences={MAX_SEQUENCES}", "--drain-seconds=150"]  # for a slow machine
-    with serving(model, flags, folder, {"RAY_SERVE_ENABLE_HA_PROXY": "0"}) as server:
-        yield server
 
 
 def approx(value):
@@ -103,18 +93,26 @@ def test_nan_makes_its_own_sequence_unchecked_and_no_other(single, check):
 
 
 def test_a_stalled_analyzer_delays_no_token_and_nothing_shows_as_clean(single, check):
+    def set_timeout(seconds):
+        before = single.http.get("/monitor/engine").json()["policy"]
+        (single.log.parent / "policy.yaml").write_text(f"timeout_seconds: {seconds}")
+        wait_until(lambda: single.http.get("/monitor/engine").json()["policy"] != before)
+
     (analyzer,) = single.actors("Analyzer")
+    set_timeout(6)
     with frozen(analyzer):
         late = single.complete(prompt(10, 1), 20, return_monitor=False, ignore_eos=True)
         assert len(late["choices"][0]["token_ids"]) == 20
         (waiting,) = single.http.get(f"/monitor/requests/{late['id']}").json()["reports"]
         assert waiting["status"] == "running"
-        (shed,) = single.complete(prompt(QUEUE_ROWS + 10), 2)["choices"]
-        assert outcome(shed) == ("unchecked", "overloaded")
-        assert len(shed["token_ids"]) == 2
+        # The second takes the blocks of the first, whose pages are still lent.
+        crowd = [prompt(CACHE_TOKENS // 2 + 300, seed) for seed in range(2)]
+        for choice in single.complete(crowd, 2)["choices"]:
+            assert (outcome(choice), len(choice["token_ids"])) == (("unchecked", "timeout"), 2)
         (report,) = single.reports(late["id"])
         assert (report["status"], report["reason"]) == ("unchecked", "timeout")
     single.wait_until_idle()
+    set_timeout(60)
     check(single.complete(prompt(10, 2), 20)["choices"][0])
     assert single.reports(late["id"]) == [report]
 
