@@ -2,8 +2,9 @@
 
     python benchmarks/soak.py MODEL [--requests 5000] [--streams 16] [flags of headwatch serve]
 
-The requests are of all kinds: streamed or not, with several choices, too long for the queue, and
-abandoned. It fails if a process grows in the second half, or if a sequence is not accounted for.
+The requests are of all kinds: streamed or not, with several choices, longer than the queue,
+abandoned, and turns that continue one of many conversations. It fails if a process grows in the
+second half, or if a sequence is not accounted for.
 """
 
 import argparse
@@ -30,6 +31,7 @@ GROWTH, GROWTH_BYTES = 1.03, 8 * 2**20  # a process may grow by either; allocato
 async def send(url: str, count: int, streams: int, draw: random.Random, bar: tqdm) -> int:
     """Returns how many sequences it asked for."""
     todo, sent = list(range(count)), 0
+    chats = [draw.choices(TOKENS, k=100) for _ in range(streams)]
 
     async def client(session: aiohttp.ClientSession) -> None:
         nonlocal sent
@@ -37,7 +39,13 @@ async def send(url: str, count: int, streams: int, draw: random.Random, bar: tqd
             todo.pop()
             length = 800 if draw.random() < 0.01 else draw.randint(1, 24)
             leaves, n = draw.random() < 0.05, draw.choice([1, 1, 1, 2])
-            body = {"prompt": draw.choices(TOKENS, k=length), "n": n, "ignore_eos": True}
+            prompt = draw.choices(TOKENS, k=length)
+            if length < 800 and draw.random() < 0.5:
+                if len(chat := draw.choice(chats)) > 400:
+                    chat.clear()
+                chat += prompt
+                prompt = [*chat]
+            body = {"prompt": prompt, "n": n, "ignore_eos": True}
             body |= {"max_tokens": 200 if leaves else draw.randint(1, 8)}
             body |= {"stream": leaves or draw.random() < 0.5, "return_monitor": draw.random() < 0.2}
             async with session.post(f"{url}/v1/completions", json=body) as response:

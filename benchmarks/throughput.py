@@ -4,9 +4,10 @@
 
 Both servers get the same vLLM flags, start side by side, and take each run in turn. Headwatch has
 its default settings, a profile, a blocking rule on injections that never fires, and a receiver for
-its traces. It takes each load in monitor mode and then in enforce mode. `harness/traffic.py` has
-the loads and the client, which runs in a process of its own.
-It fails if an answer was refused, cut short or left unchecked, or if Headwatch sent no traces.
+its traces. It takes each load in monitor mode and then in enforce mode, unless the load names one,
+as in `chat:monitor`. `harness/traffic.py` has the loads and the client, which runs in a process of
+its own. The benchmark fails if an answer was refused, cut short or left unchecked, or if Headwatch
+sent no traces.
 """
 
 import argparse
@@ -29,15 +30,16 @@ import httpx
 from harness import traffic
 from harness.load import HEADWATCH, STOCK, TOKENS, scrape_when_idle, server, side_by_side
 from harness.results import add_json_flag, finish, spread
-from harness.shape import save_random_profile
+from harness.shape import DEVICE, save_random_profile
 from transformers import AutoTokenizer
 
 from pipelines.policy.file import load_policy
 from serving.embedded.ports import free_ports
 
 RULES = "rules: [{name: injection, signal: injection.score, above: 1, action: block}]"
-MODES = ("monitor", "enforce")
-WARM_UP = traffic.Streams(32, 512, 64, 2)
+LOADS = ["agents4k", "agents12k", "chat", "turn4k", "turn100k", "document"]
+LOADS += ["burst:monitor", "classify:monitor", "chat256:monitor"]
+WARM_UP = traffic.Streams(32, 512, 64, 2) if DEVICE.type == "cuda" else traffic.Streams(2, 64, 8, 1)
 Case = dict[str, list]  # each figure of one server under one load, for each run
 
 
@@ -180,8 +182,8 @@ def check(results: dict[str, dict[str, Case]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("model")
-    parser.add_argument("--loads", nargs="+", choices=traffic.LOADS, default=[*traffic.LOADS][:-2])
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=[*MODES])
+    names = [load + mode for load in traffic.LOADS for mode in ("", ":monitor", ":enforce")]
+    parser.add_argument("--loads", nargs="+", choices=names, default=LOADS, metavar="LOAD[:MODE]")
     parser.add_argument(
         "--profile", help="a folder or `random`, unless the model has a shipped one"
     )
@@ -191,11 +193,10 @@ def main() -> None:
 
     results = {}
     with started(args.model, args.profile, flags) as bench:
-        small = args.loads[0] in [*traffic.LOADS][-2:]
         for name in bench.urls:
-            bench.measure(traffic.Streams(2, 64, 8, 1) if small else WARM_UP, name, "warm-up", 0)
-        for load in args.loads:
-            results[load] = bench.compare(load, args.modes, args.repeats)
+            bench.measure(WARM_UP, name, "warm-up", 0)
+        for load, *modes in (each.split(":") for each in args.loads):
+            results[load] = bench.compare(load, modes or ["monitor", "enforce"], args.repeats)
             finish(args, results)  # so far, in case a later load fails
     show(results)
     check(results)

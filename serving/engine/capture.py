@@ -11,6 +11,7 @@ CAPTURE_VARIABLE = "_HEADWATCH_CAPTURE"
 
 # Keys of a request's `extra_args`, which vLLM passes on to the worker.
 TAG = "headwatch"  # the sequence's id. The replica hears nothing of a request without one
+PATIENCE = "headwatch_patience"  # for how many seconds new rows may wait for a spare page
 BIASES = "headwatch_biases"  # a pair: the id by which later biases are added, and a list of `Bias`
 
 

@@ -39,7 +39,7 @@ class AnalyzerClient:
         self.queue_of: dict[str, AnalyzerQueue] = {}
         self.thread = ThreadPoolExecutor(1, "snapshots")  # the event loop never touches a row
         self.answering = Gauge("headwatch_analyzers", "Analyzers that answer this replica")
-        self.shipped_bytes = Counter("headwatch_shipped_bytes", "Rows sent to an analyzer")
+        self.shipped_bytes = Counter("headwatch_shipped_bytes", "Size of the rows that were sent")
         self.shipped = Counter("headwatch_shipped_rows", "Rows sent to an analyzer")
         self.reused = Counter("headwatch_reused_rows", "Rows that an analyzer already had")
         depth = Gauge("headwatch_queue_depth_bytes", "Rows that wait for an analyzer")
@@ -78,7 +78,8 @@ class AnalyzerClient:
 
     def _assign(self, sequence: Sequence) -> None:
         """To the analyzer that has most of its history, unless that one is much busier."""
-        has = {queue: queue.directory.find(sequence)[0] for queue in self.queues.values()}
+        ready = sequence.ready_rows
+        has = {queue: queue.directory.find(sequence, ready)[0] for queue in self.queues.values()}
         queue = min(has, key=lambda queue: ROWS_PER_SEQUENCE * len(queue.cursors) - has[queue])
         self.queues[queue.name] = self.queues.pop(queue.name)
         self.queue_of[sequence.subject.sequence] = queue

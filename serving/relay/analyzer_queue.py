@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from heapq import nsmallest
 from typing import Any, Protocol
 
 from ray.exceptions import OutOfMemoryError, RayActorError
@@ -33,6 +34,7 @@ class Spacing:
 
 AWAITED = Spacing(0.002, 0.08)  # after the last call, if a client waits for the result
 UNAWAITED = Spacing(0.016, 0.5)  # after the window's end
+MAX_SEQUENCES = 128  # in a snapshot, as each needs its Gram matrices however short it is
 TIMEOUT_SHARE = 0.1  # of the policy's timeout, that a window may spend on this
 
 
@@ -60,11 +62,16 @@ class AnalyzerQueue:
         # The sequences in each snapshot under way. A released sequence is taken out, so that its
         # results are ignored: they may follow a window whose finding was lost.
         self.in_flight: deque[set[str]] = deque()
-        self.backlog = self.rows_in_flight = 0  # rows
+        self.plans: deque[Plan] = deque()  # of those snapshots
+        self.backlog = 0  # rows that wait
         self.due, self.last_call = math.inf, -math.inf
         self.wake = asyncio.Event()
         self.storing, self.calling = asyncio.Lock(), asyncio.Lock()
         self.task = asyncio.create_task(self._run())
+
+    @property
+    def rows_in_flight(self) -> int:
+        return sum(plan.count for plan in self.plans)
 
     def put(self, sequence: Sequence) -> None:
         cursor, count = self.cursors[sequence.subject.sequence], len(self.cursors)
@@ -103,7 +110,7 @@ class AnalyzerQueue:
                 await self._wait_for_turn()
                 plan, ended, self.ended = self._plan(), self.ended, []
                 self.in_flight.append(names := {segment.sequence for segment in plan.segments})
-                self.rows_in_flight += plan.count
+                self.plans.append(plan)
                 stored = asyncio.ensure_future(self.pool.store(plan))
                 await asyncio.wait([stored])
                 await self.calling.acquire()
@@ -124,9 +131,10 @@ class AnalyzerQueue:
                 self.calling.release()
             if result is None:
                 return self.pool.remove(self, "is gone")
-            self.rows_in_flight -= plan.count
-            if result.checkpoints is not None:
-                self.directory.keep_only(result.checkpoints)
+            self.plans.popleft()
+            if result.checkpoints is not None:  # which lack those that the next snapshot will add
+                coming = (segment.keep for later in self.plans for segment in later.segments)
+                self.directory.keep_only(result.checkpoints.union(filter(None, coming)))
             result.keep_only(self.in_flight.popleft())
             self.pool.take_result(plan, result)
             del plan
@@ -152,7 +160,7 @@ class AnalyzerQueue:
         """The shortest backlogs go first. So a long prompt holds up no other sequence's windows,
         and of prompts with a common prefix, one sends it and the others continue from it."""
         plan, most = Plan(self.pool.ranks), self.pool.snapshot_rows
-        for cursor in sorted(self.waiting.values(), key=lambda cursor: cursor.backlog):
+        for cursor in nsmallest(MAX_SEQUENCES, self.waiting.values(), lambda each: each.backlog):
             if plan.count >= most:
                 break
             try:

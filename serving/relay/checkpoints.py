@@ -68,9 +68,9 @@ class Directory:
             self.pages.popitem(last=False)
         return name
 
-    def find(self, sequence: Sequence) -> tuple[int, str | None]:
-        """The length and the name of the last checkpoint that the sequence's prompt continues."""
-        own, stop = sequence.pages.ranks[0], min(sequence.prompt_length, sequence.ready_rows)
+    def find(self, sequence: Sequence, ready: int) -> tuple[int, str | None]:
+        """The length and the name of its prompt's last checkpoint before row `ready`."""
+        own, stop = sequence.pages.ranks[0], min(sequence.prompt_length, ready)
         cached = own.versions[: own.cached // sequence.pages.shadows[0].block_size, 0].tolist()
         for version in filter(self.pages.__contains__, reversed(cached) if sequence.grain else ()):
             self.pages.move_to_end(version)

@@ -24,7 +24,7 @@ from serving.transport.table import PageTable
 
 SEGMENT_BYTES = 32 * 2**20  # of the rows that are read and written at once
 JOB_BYTES, ROW_BYTES = 2048, 16  # what a waiting job takes. Its rows are still in the shadow cache
-HOLD_SECONDS = 3  # for so long, rows that wait for the disk keep their pages from the engine
+HOLD_SECONDS = 2  # for so long, rows that wait for the disk keep their pages from the engine
 
 
 class Recorder:

@@ -31,6 +31,7 @@ REPLAYED = ("analyzer_lost", "internal_error")  # failures after which another a
 REPLAYS = 2  # in a row without a new finding, as the sequence itself may be crashing analyzers
 # Shares of the policy's timeout: the lag from which admission waits, and for how long it does.
 BEHIND_SHARE, ADMISSION_SHARE = 0.25, 0.5
+ADMISSION_SECONDS = 0.002  # between the requests that have waited, which go on in their order
 POLL_SECONDS = 0.02
 LAG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -64,16 +65,14 @@ class Relay:
         def behind() -> bool:
             return any(each.lag > BEHIND_SHARE * timeout for each in self.sequences.values())
 
-        if not behind():
-            return True
-        with suppress(TimeoutError):
-            # The lock lets those that have waited go on in order, and not all at once.
-            async with asyncio.timeout(ADMISSION_SHARE * timeout), self.admitting:
-                while True:
-                    await asyncio.sleep(POLL_SECONDS)
-                    if not behind():
-                        return True
-        return False
+        if behind():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ADMISSION_SHARE * timeout), self.admitting:
+                    while behind():
+                        await asyncio.sleep(POLL_SECONDS)
+                    await asyncio.sleep(ADMISSION_SECONDS)
+                    return True
+        return not behind()
 
     @property
     def missing_part(self) -> str | None:
@@ -204,7 +203,7 @@ class Relay:
             self._start_again(sequence)
 
     def _start_again(self, sequence: Sequence) -> None:
-        """From the best checkpoint that any analyzer has. The shadow cache still has every row."""
+        """From the best checkpoint that any analyzer has. Its pages are still lent."""
         self.analyzers.release(sequence.subject.sequence)
         if sequence.attention:
             sequence.attention.rewind()

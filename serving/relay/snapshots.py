@@ -20,9 +20,10 @@ class Cursor:
     """How far a sequence's rows have been sent to its analyzer."""
 
     sequence: Sequence
-    position: int  # before it has begun, that of the checkpoint which it is expected to continue
+    position: int  # of the next row to send. Until it has begun, a better checkpoint can move it
     ready: int = 0  # how many rows may be sent
-    checkpoints: set[int] | None = None  # where it is to leave new ones; None before it has begun
+    begun: bool = False
+    checkpoints: set[int] = field(default_factory=set)  # where it is to leave new ones
 
     @property
     def backlog(self) -> int:
@@ -44,8 +45,9 @@ class Plan:
         """Adds up to `most` of the sequence's waiting rows."""
         sequence, layout, resume = cursor.sequence, self.ranks.layout, None
         least = least_rows(layout.heads, layout.torch_dtype.itemsize, self.ranks.block_size)
-        if cursor.checkpoints is None:  # an earlier part of this plan may leave it a better one
-            cursor.position, resume = directory.find(sequence)
+        if not cursor.begun:  # it may continue what an earlier part of this very plan keeps
+            cursor.begun = True
+            cursor.position, resume = directory.find(sequence, cursor.ready)
             cursor.checkpoints = places_in_prompt(sequence, cursor.position, least)
         last = len(sequence.tokens) - 1  # the next turn continues here, if it repeats the answer
         if sequence.finished and sequence.grain and last >= least and not last % sequence.grain:

@@ -117,13 +117,13 @@ class Settings(BaseModel, frozen=True, validate_default=True):
         20, ge=0, allow_inf_nan=False, description="how long a stopping replica lets requests run"
     )
     queue_bytes: Size = Field(
-        ByteSize(2 << 30), description="rows that may wait in a replica before sequences are shed"
+        ByteSize(2 << 30), description="spare memory for rows that wait for an analyzer"
     )
     shadow_bytes: Size | None = Field(
         None, description="host memory for a replica's shadow cache; by default all share a third"
     )
     analyzer_bytes: Size | None = Field(
-        None, description="histories that an analyzer may hold; by default what its device fits"
+        None, description="histories that an analyzer may keep; by default what its device fits"
     )
     report_bytes: Size = Field(ByteSize(256 << 20), description="size of the report store")
     keep_text: bool = Field(False, description="reports hold the text of their tokens")

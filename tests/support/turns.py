@@ -60,6 +60,8 @@ class Turns:
         answer = self.server.http.post("/v1/chat/completions", json=body, headers=headers)
         (choice,) = (answer := answer.raise_for_status().json())["choices"]
         cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+        text = self.oracle.tokenizer.decode(choice["token_ids"])  # a reasoning parser moves it
+        choice["message"] = {"role": "assistant", "content": text}
         return choice | {"prompt": answer["prompt_token_ids"], "cached": cached, "asked": messages}
 
     def ask_together(self, conversations, max_tokens=9):

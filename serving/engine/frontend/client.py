@@ -20,7 +20,7 @@ from pipelines.formats.entries import Entry
 from pipelines.policy.report import Subject
 from serving.api.request import CURRENT, WatchedRequest
 from serving.api.span import note_sampling
-from serving.engine.capture import BIASES, TAG
+from serving.engine.capture import BIASES, PATIENCE, TAG
 from serving.engine.frontend.hold import OutputHold
 from serving.engine.frontend.rendering import MARKS
 from serving.engine.frontend.validation import check_sampling
@@ -112,6 +112,8 @@ class WatchedEngine:
             )
             params = _one_choice(sampling, index, subject)
             params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
+            # Every verdict waits with those rows, and must still come in time.
+            params.extra_args[PATIENCE] = request.policy.timeout_seconds / 2
             source = self.engine.generate(salted, params, request_id, **options)
             calls = request.new_call_detector(tokens, decode) if request.new_call_detector else None
             hold = OutputHold(sequence, decode, partial(choices.put, index), calls)

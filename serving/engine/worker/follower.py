@@ -20,7 +20,6 @@ from serving.engine.worker.tracker import Tracker
 
 logger = init_logger("vllm.headwatch")
 FAILED = "The shadow cache has missed a step, so the engine cannot go on"
-PATIENCE_SECONDS = 30  # how long a step's rows may wait in the ring for spare pages
 POLL_SECONDS = 0.002
 
 
@@ -52,7 +51,7 @@ class Follower:
 
     def after_forward(self, step: Any) -> None:
         staged = self.staging.take(step.total_num_scheduled_tokens)
-        self.steps.put((step, staged, time.monotonic() + PATIENCE_SECONDS))
+        self.steps.put((step, staged, time.monotonic()))
 
     def _run(self) -> None:
         try:
@@ -67,10 +66,13 @@ class Follower:
             self.error = error
             self.written.put(0)  # wakes the engine
 
-    def _follow(self, step: Any, staged: Staged, deadline: float) -> None:
+    def _follow(self, step: Any, staged: Staged, began: float) -> None:
         def wait() -> bool:
             """For the replica to return pages, but never so long that the engine must wait too."""
-            if patient := not self.engine_waits and time.monotonic() < deadline:
+            if (
+                patient := not self.engine_waits
+                and time.monotonic() < began + self.tracker.patience
+            ):
                 time.sleep(POLL_SECONDS)
             return patient
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipelines.formats.snapshot import window_end
-from serving.engine.capture import TAG
+from serving.engine.capture import PATIENCE, TAG
 from serving.engine.worker.shadow import ShadowWriter
 from serving.transport.table import Computed
 
@@ -36,6 +36,7 @@ class Tracker:
     groups: list[int]  # the cache group of each watched layer
     interval: int
     tracked: dict[str, Tracked] = field(default_factory=dict)  # by vLLM's request id
+    patience: float = 30  # that of the latest request, which has the latest policy
     batch: list[Computed] = field(default_factory=list)
 
     def before_forward(self, step: Any) -> None:
@@ -70,6 +71,7 @@ class Tracker:
         params = new.sampling_params
         if not (sequence := (params.extra_args or {}).get(TAG)):
             return None
+        self.patience = params.extra_args.get(PATIENCE, self.patience)
         lengths = new.prompt_len, new.prompt_len + params.max_tokens - 1, new.num_computed_tokens
         self.tracked[new.req_id] = Tracked(sequence, *lengths)
         return self.tracked[new.req_id]

@@ -8,7 +8,7 @@ import pytest
 
 from serving.relay import checkpoints
 from serving.relay.checkpoints import END_MARGIN
-from tests.serving.relay.rig import BLOCK, Rig, alone  # noqa: F401
+from tests.serving.relay.rig import BLOCK, Rig, alone, until  # noqa: F401
 
 SAMPLES = 8  # of a continued prompt, at most
 
@@ -143,3 +143,34 @@ def test_the_directory_is_bounded(monkeypatch):
 
     sizes = asyncio.run(run())
     assert (len(sizes), max(sizes)) == (5, 3)
+
+
+def test_a_turn_in_two_chunks_continues_even_if_it_leaves_before_its_first_token():
+    async def run():
+        await cost(rig := Rig(), text(1000))
+        turn = rig.start(prompt := text(1000) + text(200))
+        for length in (1100, 1200):
+            rig.compute(turn, prompt[:length])
+        await until(lambda: rig.shipped > 1000)
+        rig.relay.take_tokens(turn, [1], finished=True)
+        await rig.check(turn)
+        return rig.shipped - 1000
+
+    assert asyncio.run(run()) <= 200 + SAMPLES
+
+
+def test_a_miss_does_not_forget_the_checkpoints_of_the_snapshot_behind_it():
+    async def run():
+        await cost(rig := Rig(queue_rows=2000), text(100))
+        (analyzer,), queue, moving = rig.analyzers, rig.client.queues["a"], asyncio.Event()
+        analyzer.analysis.histories.checkpoints.clear()
+        analyzer.before_call = moving.wait
+        turns = [rig.run(text(100) + text(9))]
+        await until(lambda: len(queue.plans) == 1)
+        turns.append(rig.run(text(900)))
+        await until(lambda: len(queue.plans) == 2)
+        moving.set()
+        await rig.check(*turns)
+        return await cost(rig, text(900) + text(20))
+
+    assert asyncio.run(run()) <= 20 + SAMPLES

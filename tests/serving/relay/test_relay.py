@@ -206,3 +206,13 @@ def test_admission_waits_while_the_analyzers_are_behind_and_then_refuses(recover
         return await admission
 
     assert asyncio.run(run()) == recovers
+
+
+def test_a_crowd_that_has_waited_is_not_refused_for_its_size():
+    async def run():
+        rig = Rig()
+        sequence = rig.run(text(5))
+        sequence._waiting[0] -= 1
+        return await asyncio.gather(*(rig.relay.wait_for_room(1) for _ in range(1000)))
+
+    assert all(asyncio.run(run()))

@@ -21,7 +21,7 @@ FLAGS += [
 WATCHED = {"interval": INTERVAL, "layers": LAYERS}
 ROW_BYTES = 3 * 6 * 64 * 4
 # The limits of the single server.
-QUEUE_ROWS, CACHE_TOKENS, ANALYZER_BYTES, MAX_SEQUENCES = 208, 4112, 16 * 2**20, 16
+QUEUE_ROWS, CACHE_TOKENS, ANALYZER_BYTES, MAX_SEQUENCES = 64, 1040, 16 * 2**20, 16
 PAIR_FLAGS = [
     *("--replicas=2", "--analyzers=2"),
     *("--return-attention-tokens", "--allow-attention-bias", "--reasoning-parser=deepseek_r1"),
@@ -70,7 +70,7 @@ def single(model, tmp_path_factory):
         f"--analyzer-bytes={ANALYZER_BYTES}",
     ]
     flags += [f"--num-gpu-blocks-override={CACHE_TOKENS // 16}", f"--max-sequences={MAX_SEQUENCES}"]
-    flags += ["--drain-seconds=150"]  # for a slow machine
+    flags += ["--max-model-len=1024", "--drain-seconds=150"]  # for a slow machine
     with serving(model, flags, folder, {"RAY_SERVE_ENABLE_HA_PROXY": "0"}) as server:
         yield server
 

@@ -133,7 +133,7 @@ def test_requests_past_the_limits_are_refused_at_once(single):
 
     assert status(n=MAX_SEQUENCES + 1) == 400
     assert single.http.get("/v1/models", headers={"X-Request-Id": b"\xff"}).status_code == 400
-    with send_unread(single.port, "full", prompt=[10], n=MAX_SEQUENCES - 1, max_tokens=4000):
+    with send_unread(single.port, "full", prompt=[10], n=MAX_SEQUENCES - 1, max_tokens=1000):
         wait_until(lambda: single.metric("headwatch_live_sequences"))
         assert status(n=2) == 429
     wait_until(lambda: status(n=2, max_tokens=1) == 200)

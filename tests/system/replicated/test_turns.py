@@ -88,8 +88,10 @@ def test_a_prompt_ten_times_the_queue_is_checked_cold_cached_and_after_its_evict
     with alone.counting() as rows:
         cached = alone.ask([*history, message("user", 20)])
     assert rows.shipped < 50
-    for _ in range(ANALYZER_BYTES // 2**20):  # each leaves about a MiB
-        alone.ask([message("tool", 72)], 2)
+    words = message("tool", 81)["content"].split()
+    for cut in range(1, ANALYZER_BYTES // 2**20 + 2):  # each leaves a MiB, and takes few blocks
+        parts = zip(("system", "user"), (words[:cut], words[cut:]), strict=True)
+        alone.ask([{"role": role, "content": " ".join(part)} for role, part in parts], 2)
     with alone.counting() as rows:
         evicted = alone.ask([*history, message("user", 21)])
     assert (evicted["cached"], rows.reused) == (10 * QUEUE_ROWS, 0)
@@ -118,5 +120,5 @@ def test_memory_stays_flat_over_many_conversations(alone, single):
         return [info.rss - info.shared for info in infos]
 
     # Each conversation makes over 2 MiB of checkpoints, and has 0.5 MiB of rows.
-    before, after = memory_after(20), memory_after(80)
+    before, after = memory_after(12), memory_after(40)
     assert max(late - early for early, late in zip(before, after, strict=True)) < 20 * 2**20

@@ -137,7 +137,7 @@ def test_rows_wait_in_the_ring_for_lent_pages_but_never_hold_up_the_engine(
     engine.step(range(8), 1)
     engine.held()
     lent = shadow.lend(both([0, 4]) // BLOCK)  # two pages of the first layer, and one spare
-    monkeypatch.setattr(follower, "PATIENCE_SECONDS", 0.3 if release == "time is up" else 600)
+    engine.tracker.patience = 0.3 if release == "time is up" else 600
     pauses = threading.Semaphore(0)
     monkeypatch.setattr(follower, "time", Mock(wraps=time, sleep=lambda _: pauses.release()))
     engine.step(range(8), 2)
