@@ -18,7 +18,6 @@ from tests.support.oracle import assert_report_matches
 from tests.system.replicated.conftest import (
     CACHE_TOKENS,
     MAX_SEQUENCES,
-    ROW_BYTES,
     WATCHED,
     outcome,
     wait_until_whole,
@@ -95,7 +94,7 @@ def test_nan_makes_its_own_sequence_unchecked_and_no_other(single, check):
 def test_a_stalled_analyzer_delays_no_token_and_nothing_shows_as_clean(single, check):
     def set_timeout(seconds):
         before = single.http.get("/monitor/engine").json()["policy"]
-        (single.log.parent / "policy.yaml").write_text(f"timeout_seconds: {seconds}")
+        (single.log.parent / "policy.yaml").write_text(f"rules: []\ntimeout_seconds: {seconds}")
         wait_until(lambda: single.http.get("/monitor/engine").json()["policy"] != before)
 
     (analyzer,) = single.actors("Analyzer")
@@ -202,7 +201,10 @@ def test_clients_that_leave_or_stop_reading_cost_the_others_nothing(pair, under_
 
     with under_load(), send_unread(pair.port, "deaf", prompt=[10], max_tokens=50, stream=True):
         with send_unread(pair.port, "prefill", prompt=prompt(4000), max_tokens=50):
-            wait_until(lambda: pair.metric("headwatch_analyzer_state_bytes") > 4000 * ROW_BYTES / 4)
+            # The other requests fill a tenth of the KV cache at most, and this one two thirds.
+            wait_until(
+                lambda: max(s.value for s in pair.samples("vllm:kv_cache_usage_perc")) > 0.15
+            )
         with send_unread(pair.port, "decode", prompt=[10], max_tokens=110, stream=True):
             wait_until(lambda: status("decode"))
         assert pair.reports("cmpl-deaf")[0]["status"] == "checked"
