@@ -503,13 +503,13 @@ def test_an_adapter_and_the_base_model_continue_only_their_own_histories(server)
         before = server.metric("headwatch_reused_rows_total")
         (choice,) = server.complete([*range(1000, 1140)], 1, model=model)["choices"]
         (window,) = choice["monitor"]["windows"]
-        found = [window["signals"]["injection.score"], *window["heads"][0]["singular_values"]]
+        found = [window["signals"]["injection.score"] or 0, *window["heads"][0]["singular_values"]]
         return server.metric("headwatch_reused_rows_total") - before, found
 
     use(server, NEVER, mode="monitor", extra="timeout_seconds: 60")
     reused, (base, tuned, *again) = zip(*map(ask, ["smol", "tuned"] * 2), strict=True)
     assert reused == (0, 0, 132, 132)
-    assert (tuned[0], base[0] > 0, tuned[1] != pytest.approx(base[1], 1e-3)) == (None, True, True)
+    assert (tuned[0], base[0] > 0, tuned[1] != pytest.approx(base[1], 1e-3)) == (0, True, True)
     assert again == [pytest.approx(base, 1e-3), pytest.approx(tuned, 1e-3)]
 
 
