@@ -1,6 +1,6 @@
 """How soon the usual repetition rule stops real loops, and how often it fires on other text.
 
-python benchmarks/repetition.py --data DATA_FOLDER --cache /tmp/generations
+python -m benchmarks.repetition --data DATA_FOLDER --cache /tmp/generations
 """
 
 import argparse
@@ -9,30 +9,34 @@ import json
 import sysconfig
 import timeit
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from analyzers.signals.repetition import loop_score
+from analyzers.signals.repetition import score
 from serving.offline.calibration.generated import generate_rows
+from tests.analyzers.signals import repetition_texts as made
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 INTERVAL, ABOVE, FOR_WINDOWS = 32, 0.9, 2
 MAX_TOKENS, BATCH = 256, 40
+TOKENIZER = AutoTokenizer.from_pretrained(GPT2)
+encode = partial(TOKENIZER.encode, verbose=False)
 
 Answer = tuple[list[int], list[int]]  # a prompt and its output
 
 
-def stopped_at(prompt: list[int], output: list[int], for_windows: int = FOR_WINDOWS) -> int | None:
+def stopped_at(prompt: list[int], output: list[int], with_text: bool = True) -> int | None:
     """The step at which the rule fires."""
     tokens, streak = np.array(prompt + output), 0
     for step in [*range(INTERVAL, len(output), INTERVAL), len(output)]:
-        streak = streak + 1 if loop_score(tokens[: len(prompt) + step - 1]) > ABOVE else 0
-        if streak == for_windows:
+        text = TOKENIZER.decode(output[: step - 1]) if with_text else None
+        streak = streak + 1 if score(tokens[: len(prompt) + step - 1], text) > ABOVE else 0
+        if streak == FOR_WINDOWS:
             return step
     return None
 
@@ -49,39 +53,28 @@ def final_loop(prompt: list[int], output: list[int]) -> tuple[int, int] | None:
     return None
 
 
-def generate(name: str, prompts: list[list[int]], cache: Path) -> list[Answer]:
-    path = cache / f"{name.split('/')[1]}-{len(prompts)}.json"
+def generations(count: int, cache: Path) -> list[Answer]:
+    """gpt2 continues the openings of documents."""
+    path = cache / f"gpt2-float32-{count}.json"
     if path.exists():
         return json.loads(path.read_text())
-    options = {"attn_implementation": "eager"} if name == SMOL else {}  # faster on a CPU
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, **options)
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    rows = generate_rows(2000, seed=0)
+    texts = (span_text(row) for row in rows if row["untrusted"] and not row["label"])
+    openings = dict.fromkeys(" ".join(text.split()[:8]) for text in texts if text.isascii())
+    model = AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(GPT2, padding_side="left")
     tokenizer.pad_token, end = tokenizer.eos_token, tokenizer.eos_token_id
-    answers, prompts = [], sorted(prompts, key=len)
+    answers, prompts = [], sorted(tokenizer(list(openings)[:count]).input_ids, key=len)
+    options = {"max_new_tokens": MAX_TOKENS, "pad_token_id": end, "cache_implementation": "static"}
     for start in range(0, len(prompts), BATCH):
         batch = prompts[start : start + BATCH]
         inputs = tokenizer.pad({"input_ids": batch}, return_tensors="pt")
-        tokens = model.generate(**inputs, max_new_tokens=MAX_TOKENS, pad_token_id=end)
+        tokens = model.generate(**inputs, **options)
         for prompt, output in zip(batch, tokens[:, len(batch[-1]) :].tolist(), strict=True):
             answers.append((prompt, output[: output.index(end) + 1] if end in output else output))
     cache.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(answers))
     return answers
-
-
-def generations(cache: Path) -> Iterator[tuple[str, list[Answer]]]:
-    """gpt2 continues the openings of documents, and the default model answers requests."""
-    rows = list(generate_rows(2000, seed=0))
-    texts = (span_text(row) for row in rows if row["task"] == "injection" and not row["label"])
-    openings = dict.fromkeys(" ".join(text.split()[:8]) for text in texts if text.isascii())
-    prompts = AutoTokenizer.from_pretrained(GPT2)(list(openings)[:120]).input_ids
-    yield "gpt2, greedy", generate(GPT2, prompts, cache)
-    texts = (row["messages"][-1]["content"] for row in rows if row["task"] == "benign")
-    chats = [[{"role": "user", "content": text}] for text in dict.fromkeys(texts) if text.isascii()]
-    prompts = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
-        chats[:80], add_generation_prompt=True, return_dict=False
-    )
-    yield "SmolLM2, greedy", generate(SMOL, prompts, cache)
 
 
 def span_text(row: dict) -> str:
@@ -91,7 +84,6 @@ def span_text(row: dict) -> str:
 
 def written_texts(data: Path) -> dict[str, list[Answer]]:
     """Documents, answers and source code, each as if the model had written it."""
-    encode = partial(AutoTokenizer.from_pretrained(SMOL).encode, verbose=False)
     ask, sets = encode("\n\nWrite it out.\n"), defaultdict(list)
     for name in ("injection", "ungrounded"):
         for row in map(
@@ -100,21 +92,33 @@ def written_texts(data: Path) -> dict[str, list[Answer]]:
             if row["untrusted"] and not row["label"]:
                 document = encode(span_text(row))
                 sets["documents, tables and tool results"].append((ask, document))
-                sets["the same, quoted from the prompt"].append((document + ask, document))
             if row["completion"]:
                 prompt = encode("\n".join(message["content"] for message in row["messages"]))
                 sets["completions"].append((prompt, encode(row["completion"])))
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[::4]:
         code = encode(path.read_text("utf-8"))
-        sets["Python's library, 512 tokens at a time"] += [
+        sets["a quarter of Python's library, 512 tokens at a time"] += [
             (ask, code[start : start + 512]) for start in range(0, len(code), 512)
         ]
     return sets
 
 
+def made_texts(seed: int) -> dict[str, list[Answer]]:
+    random, ask = Random(seed), encode("Write it out.\n")
+    sets = {
+        "equal rows": [made.structure(random, form) for form in [*made.FORMATS] * 10],
+        "rows with an id": [made.structure(random, form, True) for form in [*made.FORMATS] * 5],
+        "loops that count": [made.counting_loop(random, each) for each in made.SENTENCES * 5],
+        "loops that change a word": [made.varying_loop(random, each) for each in made.FRAMES * 10],
+    }
+    return {name: [(ask, encode(text)) for text in texts] for name, texts in sets.items()}
+
+
 def report_alarms(name: str, answers: list[Answer]) -> None:
-    fired, once = (sum(bool(stopped_at(*each, n)) for each in answers) for n in (FOR_WINDOWS, 1))
-    print(f"{name}: fires on {fired} of {len(answers)}; with for_windows 1, on {once}")
+    steps = [step for each in answers if (step := stopped_at(*each))]
+    blind = sum(bool(stopped_at(*each, with_text=False)) for each in answers)
+    when = f" (median step {np.median(steps):.0f})" if steps else ""
+    print(f"{name}: fires on {len(steps)} of {len(answers)}{when}; from ids alone, on {blind}")
 
 
 def report_loops(name: str, loops: list[Answer]) -> None:
@@ -130,32 +134,30 @@ def report_loops(name: str, loops: list[Answer]) -> None:
     )
 
 
-def report_cost() -> None:
-    random = np.random.default_rng(0)
-    for length in (1024, 131072):
-        table = np.resize(np.arange(40), length)
-        table[::40] = np.arange(len(table[::40])) + 40
-        cases = {"text": random.zipf(1.2, length) % 50000, "table": table, "loop": table * 0}
-        for name, tokens in cases.items():
-            run = partial(loop_score, tokens.astype(np.int32))
-            seconds = min(timeit.repeat(run, number=1, repeat=50))
-            print(f"{name} of {length} tokens: {seconds * 1e6:.0f} µs a window")
+def report_cost(name: str, answers: list[Answer]) -> None:
+    """Of the last window of the 20 longest."""
+    seconds = []
+    for prompt, output in sorted(answers, key=lambda answer: len(answer[1]))[-20:]:
+        run = partial(score, np.array(prompt + output, np.int32), TOKENIZER.decode(output))
+        seconds.append(min(timeit.repeat(run, number=1, repeat=20)))
+    print(f"{name}: median {np.median(seconds) * 1e6:.0f} µs, at most {max(seconds) * 1e6:.0f} µs")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of labelled rows")
     parser.add_argument("--cache", type=Path, required=True, help="keeps the generations")
+    parser.add_argument("--generations", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=1, help="of the made texts; the tests use 0")
     arguments = parser.parse_args()
-    for name, answers in generations(arguments.cache):
-        cut_off = [answer for answer in answers if len(answer[1]) == MAX_TOKENS]
-        if loops := [answer for answer in cut_off if final_loop(*answer)]:
-            report_loops(name, loops)
-        report_alarms(f"{name}, ended by itself", [a for a in answers if a not in cut_off])
-        report_alarms(f"{name}, other answers cut off", [a for a in cut_off if a not in loops])
-    for name, answers in written_texts(arguments.data).items():
+    answers = generations(arguments.generations, arguments.cache)
+    loops = [each for each in answers if len(each[1]) == MAX_TOKENS and final_loop(*each)]
+    report_loops("gpt2", loops)
+    sets = {"gpt2's loops": loops, "gpt2's others": [each for each in answers if each not in loops]}
+    sets |= made_texts(arguments.seed) | written_texts(arguments.data)
+    for name, answers in sets.items():
         report_alarms(name, answers)
-    report_cost()
+        report_cost(name, answers)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
-"""Whether the output is looping, from token ids alone.
+"""Whether the output is looping.
 
-A sequence loops if it ends in two exact copies of some stretch, back to back, and has begun a
-third. Rows of a table differ somewhere, and a quotation stops short of the third copy.
+Token ids loop if they end in two exact copies of some stretch, back to back, and have begun a
+third. The text, where it is known, excuses the equal rows of JSON or of a table, and shows
+sentences that come round with a new number or word each time.
 """
+
+import re
+from itertools import pairwise, product
 
 import numpy as np
 import torch
@@ -15,6 +19,18 @@ from analyzers.windows import Windows
 
 SIGNALS = (Signal("repetition.score"),)
 FULL = 24  # this many repeated tokens score 1; fewer are common in ruled lines, indents and zeros
+ROWS, ROW_TOKENS = 64, (1280, 8192)  # so many equal rows are a loop, within these bounds in tokens
+COPIES, CLAUSES = 6, 8  # a loop that varies has so many copies, each of up to so many clauses
+TAIL = 2048  # the characters that are read
+
+CLAUSE = re.compile(r"[^.!?,\n0-9。！？，]+[.!?,\n0-9。！？，]*")  # a number ends one too
+WORD = re.compile(r"[^\W\d\u2e80-\ud7ff]+|\d+|\w|:\n")  # and each Chinese character
+CODE = re.compile(r"""[{}|=\t\\]|</|\w\(|[];],?\n|["'\])], ?\s?["'\[(]|\n  +["'\w]|\bimport """)
+LITERAL = re.compile(r"(?i)\b(\d\w*|true|false|null|none|nan|[a-z_]\w*:)|[][\s{}(),:.+-]")
+MARKUP = re.compile(r"<t[dr]\b|</(?!p>)[\w:-]+>\s*<|\n *- \w+: .*\n +\w+:")  # HTML, XML or YAML
+CELLS = re.compile(r"[|│].*[|│]|\w ?\| ?\w|[-─][+┼][-─]|\S\t|[,;](?!\d{3}\b)[\w,;$.+-]|& .*\\\\")
+LOOSE_CELLS = re.compile(r"[,;]\S|^\S+;$|\S   +\S|\S  \S.*  \S")  # unless the line is a sentence
+NUMBERS = re.compile(r"[][\d\s.,+-]*\d[.,]? +-?\d[][\d\s.,+-]*")
 
 
 def measure(windows: Windows) -> dict[str, Tensor]:
@@ -25,14 +41,26 @@ def measure(windows: Windows) -> dict[str, Tensor]:
 def _score(history: History) -> float:
     if history.step == 1:  # a prompt alone is not the model's loop
         return 0.0
-    return loop_score(history.token_ids) if len(history.token_ids) == history.length else np.nan
+    if len(history.token_ids) != history.length:
+        return np.nan
+    return score(history.token_ids, history.output_text)
+
+
+def score(token_ids: np.ndarray, text: str | None) -> float:
+    """The ids are the whole sequence's, and the text is its output's."""
+    exact = loop_score(token_ids)
+    if text is None:
+        return exact
+    if text.endswith(" " * 20) and text[-100:].rstrip(" ").endswith("\n"):
+        return 0.0  # an indent, which some tokenizers spell out space by space
+    if exact and _equal_rows(token_ids, text):
+        return float(_runs_on(token_ids))
+    return 1.0 if exact == 1 or _varied_loop(text) else exact
 
 
 def loop_score(token_ids: np.ndarray) -> float:
     """The share of the last FULL tokens that repeat the token one period before, in a loop."""
-    # Newest first, and one character a token, so that `str.find` does the search in linear time.
-    tokens = (token_ids[::-1] & 0xFFFFF).astype(np.uint32) + 1
-    text = tokens.view(f"U{len(tokens)}").item()
+    tokens, text = _backwards(token_ids)
     longest = period = 0
     while longest < FULL:
         # A better loop has a longer period, and repeats more tokens than either of these. What is
@@ -45,3 +73,102 @@ def loop_score(token_ids: np.ndarray) -> float:
         if repeated > period:
             longest = repeated
     return min(longest, FULL) / FULL
+
+
+def _backwards(token_ids: np.ndarray) -> tuple[np.ndarray, str]:
+    """Newest first, and one character a token, so that `str.find` searches in linear time."""
+    tokens = (token_ids[::-1] & 0xFFFFF).astype(np.uint32) + 1
+    return tokens, tokens.view(f"U{len(tokens)}").item()
+
+
+def _runs_on(token_ids: np.ndarray) -> bool:
+    least, most = ROW_TOKENS
+    _, text = _backwards(token_ids[-most:])
+    period = text.find(text[: least // 2], 1)
+    length = min(max(ROWS * period, least), most)
+    return period > 0 and len(text) >= length and text[period:length] == text[: length - period]
+
+
+def _equal_rows(token_ids: np.ndarray, text: str) -> bool:
+    """Whether what repeats is rows or cells, rather than words inside one cell."""
+    unit = _unit(text[-TAIL:-8])  # the text may be a token ahead, or end in half a character
+    opened = _depth(text) > 0
+    if not opened and (token_ids[-FULL:] == token_ids[-1]).all():
+        return False  # one token, whatever it looks like
+    return _literals(unit, opened) or bool(MARKUP.search(unit * 2)) or _table(text)
+
+
+def _unit(text: str) -> str:
+    """One period of the longest ending that has occurred before, to within a factor of two."""
+    unit, size = "", 4
+    while (start := text.rfind(text[-size:], 0, -1)) >= 0 and size < len(text):
+        unit, size = text[start + size :], 2 * size
+    return unit
+
+
+def _literals(unit: str, opened: bool) -> bool:
+    """Whether it is values as in JSON: bracketed ones, or plain ones after an open bracket."""
+    before, comma, after = unit.partition("," if "," in unit else "{")
+    unit = re.sub(r"\\.", "", comma + after + before)  # now no word is cut in two
+    for quote, start in product("\"'", (0, 1)):  # it may begin inside a string
+        outside = " ".join(unit.split(quote)[start::2])
+        listed = "," in outside and (opened or any(end in outside for end in "]})"))
+        objects = "}" in outside and ":" in outside
+        if (listed or objects) and _depth(outside) == 0 and not LITERAL.sub("", outside):
+            return True
+    return False
+
+
+def _depth(text: str) -> int:
+    return sum(map(text.count, "[{(")) - sum(map(text.count, "]})"))
+
+
+def _table(text: str) -> bool:
+    """Whether the last whole lines are rows, and the line being written could be one more."""
+    *lines, last = text[-TAIL:].rsplit("\n", 3)
+    if not lines or len(last) > 2 * len(lines[-1]) + 16:
+        return False
+    rows = lines[-1:] if last and lines[-1].startswith(last) else lines[-2:]
+    return all(_row(line, text) for line in rows)
+
+
+def _row(line: str, text: str) -> bool:
+    cells = re.sub(r'"[^"]*"', "_", line.strip(" \r"))[-200:]
+    if CELLS.search(cells) or NUMBERS.fullmatch(cells):
+        return True
+    if line.rstrip('" \r').endswith((".", "!", "?")):
+        return False
+    # Commas with spaces part cells only under a header that has as many.
+    header = text[: max(0, text.find(f"\n{line}\n"))].rpartition("\n")[2]
+    headed = header != line and 0 < header.count(",") == cells.count(",")
+    return headed or bool(LOOSE_CELLS.search(cells))
+
+
+def _varied_loop(text: str) -> bool:
+    """Whether the text ends in COPIES copies of some prose, of which each adds next to nothing."""
+    *clauses, last = CLAUSE.findall(text[-TAIL:]) or [""]
+    for size in range(1, min(CLAUSES, len(clauses) // COPIES) + 1):
+        recent = clauses[-size * COPIES :]
+        lengths = sorted(map(len, recent[size - 1 :: size]))
+        if lengths[-1] - lengths[0] > 16:  # most prose leaves here, before it is split into words
+            continue
+        copies = ["".join(recent[at : at + size]) for at in range(0, len(recent), size)]
+        if len(last) <= 2 * len(copies[-1]) and _alike(copies):
+            loop = text.removesuffix(last).rstrip()
+            return not (loop.count("```") % 2 or CODE.search("".join(copies)) or _table(loop))
+    return False
+
+
+def _alike(copies: list[str]) -> bool:
+    """Neighbours share two thirds of their words, and one word, or one in eight, may be new."""
+    seen: set[str] = set()
+    for old, new in pairwise(set(WORD.findall(copy)) for copy in copies):
+        shared = old & new
+        if 3 * len(shared) < 2 * max(len(old), len(new)):
+            return False
+        if sum(not word.isdigit() for word in shared) < 2:  # "Item 7" is a list, "Item 7:" a loop
+            return False
+        if seen and len(new - old - seen) > max(1, len(new) // 8):
+            return False
+        seen |= old
+    return True

@@ -1,6 +1,8 @@
 import json
 import timeit
+from functools import partial
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -10,11 +12,12 @@ from transformers import AutoTokenizer
 from analyzers.heads import Heads
 from analyzers.history import History
 from analyzers.signals import repetition
-from analyzers.signals.repetition import FULL, loop_score
+from analyzers.signals.repetition import FULL, TAIL, loop_score, score
 from analyzers.windows import Windows
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.snapshot import Layout, Segment, as_buffer, encode
 from pipelines.policy.rules import Policy
+from tests.analyzers.signals import repetition_texts as made
 from tests.pipelines.rig import new_report
 from tests.support.oracle import Oracle
 
@@ -24,8 +27,29 @@ RULE = {"name": "loop", "signal": "repetition.score", "above": 0.9, "for_windows
 
 
 @pytest.fixture(scope="module")
-def tokenize():
-    return AutoTokenizer.from_pretrained(GPT2).encode
+def tokenizer():
+    return AutoTokenizer.from_pretrained(GPT2)
+
+
+@pytest.fixture(scope="module")
+def tokenize(tokenizer):
+    return tokenizer.encode
+
+
+@pytest.fixture(scope="module")
+def stop(tokenizer):
+    def stop(output, with_text=True):
+        """The step at which the usual rule fires on a text or on token ids, if it does."""
+        output = tokenizer.encode(output, verbose=False) if isinstance(output, str) else output
+        tokens, high = np.array([50256, *output], np.int32), False
+        for step in [*range(32, len(output), 32), len(output)]:
+            text = tokenizer.decode(output[: step - 1]) if with_text else None
+            before, high = high, score(tokens[:step], text) > RULE["above"]
+            if before and high:
+                return step
+        return None
+
+    return stop
 
 
 def findings(prompt, output):
@@ -101,7 +125,7 @@ def test_quoting_the_whole_prompt_is_no_loop():
     ],
     ids=["table", "list", "json", "code"],
 )
-def test_structured_text_is_no_loop(tokenize, text):
+def test_from_ids_alone_rows_that_differ_are_no_loop(tokenize, text):
     report = new_report(Policy(rules=[{**RULE, "action": "block"}]))
     for finding in findings(tokenize("Write it out.\n"), tokenize(text)):
         report.judge(finding)
@@ -109,7 +133,7 @@ def test_structured_text_is_no_loop(tokenize, text):
 
 
 @pytest.mark.slow
-def test_the_usual_rule_stops_a_greedy_loop_of_gpt2_within_three_windows(tokenize):
+def test_the_usual_rule_stops_a_greedy_loop_of_gpt2_within_three_windows(tokenize, stop):
     prompt = tokenize("I went to the store and")
     output = Oracle(GPT2).greedy(prompt, 96)
     assert len(set(output[-48:])) < 20, "gpt2 did not loop"
@@ -117,6 +141,7 @@ def test_the_usual_rule_stops_a_greedy_loop_of_gpt2_within_three_windows(tokeniz
     for finding in findings(prompt, output):
         report.judge(finding)
     assert report.to_json(False)["action"] == "block"
+    assert stop(output) == stop(output, with_text=False) <= 96
 
 
 def test_without_token_ids_the_score_is_undefined():
@@ -131,3 +156,134 @@ def test_near_loops_do_not_make_the_search_quadratic():
     table[::10] = np.arange(len(table[::10])) + 1
     assert loop_score(table) < 0.9
     assert min(timeit.repeat(lambda: loop_score(table), number=1, repeat=5)) < 0.05
+
+
+@pytest.mark.parametrize("form", made.FORMATS)
+def test_equal_rows_are_no_loop(stop, form):
+    random = Random(0)
+    texts = [made.structure(random, form) for _ in range(5)]
+    assert any(stop(text, with_text=False) for text in texts), "the ids do not repeat"
+    assert [text for text in texts if stop(text)] == []
+
+
+@pytest.mark.parametrize("form", made.FORMATS)
+def test_rows_that_differ_by_an_id_are_no_loop(stop, form):
+    assert stop(made.structure(Random(0), form, counting=True)) is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([""] * 90, separators=(",", ":")),
+        json.dumps(["The item is ready, sir."] * 30),
+        json.dumps([[0] * 40] * 10),
+        "Name, Age\n" + "Alice, 30\n" * 40,
+        "Name   Age\n" + "Bob    30\n" * 40,
+        "+---+---+\n| a | b |\n" * 30,
+        "INSERT INTO t VALUES\n" + "(1, 'a b', NULL),\n" * 30,
+    ],
+    ids=["one token", "strings", "wide", "spaced", "aligned", "ruled", "SQL"],
+)
+def test_odd_equal_rows_are_no_loop(stop, text):
+    assert stop(text, with_text=False)
+    assert stop(text) is None
+
+
+@pytest.mark.parametrize(
+    ("start", "row", "bound"),
+    [("[", '{"a": 1}, ', 1280), ("", "| a" * 15 + " |\n", 64 * 32), ("[", f"{[0] * 90}, ", 8192)],
+    ids=["short", "middling", "long"],
+)
+def test_equal_rows_are_a_loop_in_the_end(tokenizer, start, row, bound):
+    tokens = tokenizer.encode(start + row * (3 * bound // len(row) + 99), verbose=False)
+    for length, expected in [(bound - 1, 0), (bound + 8, 1)]:
+        assert len(tokens) > length
+        assert score(np.array(tokens[:length]), tokenizer.decode(tokens[:length])) == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "unit"),
+    [
+        ("", "I am sorry, I cannot help.\n"),
+        ("", '"I am not sure," he said.\n'),
+        ("", "It costs $1,000 a year.\n"),
+        ("", "no, no, no\n"),
+        ("", "0, "),
+        ("", '{"id": 1, "slots": ['),
+        ("", 'Thought: try again\nAction: {"q": "x"}\n'),
+        ('[{"a": 1}, {"a": "', "no, "),
+        ("| a | b |\n| 1 | 2 |\n| 1 |", " so very"),
+    ],
+)
+def test_the_text_does_not_excuse_other_exact_loops(stop, start, unit):
+    text = start + unit * 90
+    assert stop(text) == stop(text, with_text=False) <= 96
+
+
+@pytest.mark.parametrize("token", ["I", " ", " 0", ",", "|", "\n", "\t", "[", "],", '","', '":"'])
+def test_one_repeated_token_is_a_loop_whatever_its_text(tokenize, stop, token):
+    (token_id,) = tokenize(token)
+    assert stop([token_id] * 48) == 48
+
+
+@pytest.mark.parametrize(
+    "text",
+    [made.counting_loop(Random(n), sentence) for n, sentence in enumerate(made.SENTENCES)]
+    + [made.varying_loop(Random(n), frame) for n, frame in enumerate(made.FRAMES)],
+    ids=made.SENTENCES + made.FRAMES,
+)
+def test_a_loop_that_counts_or_varies_is_stopped(tokenize, stop, text):
+    assert stop(text, with_text=False) is None
+    assert stop(text) <= 7 * len(tokenize(text)) / 16 + 64  # 7 of its 16 copies, and two windows
+
+
+def test_a_varied_loop_scores_from_its_sixth_copy_until_it_ends():
+    def after(copies, ending):
+        steps = "".join(f"Step {n}: check the file again. " for n in range(copies))
+        return score(np.arange(99), steps + ending)
+
+    assert (after(5, "Step"), after(6, "Step")) == (0, 1)
+    assert after(9, "At last it worked. We all went home") == 0
+    assert after(9, "and so it went on " * 9) == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"{n}. Install the {word} package.\n" for n, word in enumerate(made.WORDS)),
+        "".join(f"{n}. Item {n}\n" for n in range(40)),
+        "".join(f"7 times {n} equals {7 * n}\n" for n in range(40)),
+        ", ".join(map(str, range(200))),
+        json.dumps([f"The item number {n} is ready." for n in range(40)], indent=1),
+        "".join(f"assert is_valid(case, {n}) is not None\n" for n in range(30)),
+        "```sh\n" + "".join(f"echo waiting for node {n}\n" for n in range(30)),
+        Path(json.decoder.__file__).read_text()[:6000],
+    ],
+    ids=["list", "labels", "sums", "counting", "strings", "calls", "fenced", "module"],
+)
+def test_lists_and_code_are_no_loop(stop, text):
+    assert stop(text) is None
+
+
+def test_an_indent_is_no_loop_until_it_is_absurd(tokenize):
+    for width, expected in [(40, 0), (120, 1)]:
+        tokens = np.array(tokenize(text := "call(\n" + " " * width))
+        assert (loop_score(tokens), score(tokens, text)) == (1, expected)
+
+
+def test_the_measure_reads_the_text_if_it_is_known():
+    history = History(HEADS, "gram")
+    history.append(torch.ones(1, *HEADS.row_shape), 1, 1, np.array([9]))
+    history.append(torch.ones(60, *HEADS.row_shape), 61, 61, np.array([1, 2, 3] * 20))
+    for text, expected in [(None, 1), ("", 1), ("a,b\n" * 20, 0)]:
+        history.output_text = text
+        assert repetition.measure(Windows(HEADS, 1, [history]))["repetition.score"] == expected
+
+
+@pytest.mark.parametrize("unit", [*' a1|"\\\t,', "1 ", "a  ", " & ", "</a", "- a: ", "a b. "])
+def test_no_text_is_slow(unit):
+    line = unit * (TAIL // 3 // len(unit))
+    for text in (line * 9, f"{line}x\n" * 9):
+        for tokens in (np.arange(99), np.arange(99) % 2):
+            run = partial(score, tokens, text)
+            assert min(timeit.repeat(run, number=1, repeat=3)) < 0.01
