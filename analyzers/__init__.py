@@ -5,32 +5,13 @@ It runs in the analyzers, in batch jobs and in a user's own program. It needs ne
 
 from typing import Any
 
+from analyzers.catalog import SIGNALS
 from analyzers.decompose import singular_values, svd
-from analyzers.detectors import injection, ungrounded
-from analyzers.detectors.detector import Detector
 from analyzers.lsh.attention import LSHAttention
-from analyzers.signals import fingerprint, repetition, sparsity, spectra
+from analyzers.plugins import Window
+from analyzers.signal import Signal
 
-__all__ = [
-    "ANALYZERS",
-    "DETECTORS",
-    "SIGNALS",
-    "LSHAttention",
-    "LSHKVCache",
-    "singular_values",
-    "svd",
-]
-
-# Each module has SIGNALS and `measure(windows)`, which returns tensors by name, batch first.
-ANALYZERS = (spectra, sparsity, fingerprint, repetition)
-
-# A detector needs a profile. Each module has what `Detector` lists. Listing it here is all that
-# profiles, `headwatch calibrate` and `headwatch eval` need.
-_DETECTORS: tuple[Detector, ...] = (injection, ungrounded)
-DETECTORS = {detector.SIGNAL.name: detector for detector in _DETECTORS}
-
-SIGNALS = {signal.name: signal for analyzer in ANALYZERS for signal in analyzer.SIGNALS}
-SIGNALS |= {name: detector.SIGNAL for name, detector in DETECTORS.items()}
+__all__ = ["SIGNALS", "LSHAttention", "LSHKVCache", "Signal", "Window", "singular_values", "svd"]
 
 
 def __getattr__(name: str) -> Any:

@@ -29,7 +29,7 @@ class History:
         # What follows from the rows alone. A checkpoint keeps these and the `sums`.
         self.length = 0
         self.token_ids = np.zeros(0, np.int32)  # the token of each row
-        self.untrusted = np.zeros(0, np.uint8)  # each row's mark: TRUSTED, DOCUMENT or OWN
+        self.untrusted = np.zeros(0, np.uint8)  # each row's mark; see `detectors/marks.py`
         self.pages: list[Tensor] = []  # of keys, each [PAGE, layers, key heads, dim]
         self.derived: dict[str, tuple[Tensor, ...]] = {}  # what `extend` was given, by name
         # What depends on where the sequence's windows end.
@@ -37,6 +37,9 @@ class History:
         self.window = range(0)  # the positions of the current window's rows
         self.positions: list[int] = []  # the positions of its sampled queries
         self.memory: dict[str, Tensor] = {}  # what signals carry from one window to the next
+        self.output_text: str | None = None  # of the output's rows, if the replica has sent it
+        self.tool_repeats: int | None = None  # known at step 1, if the prompt was a conversation
+        self.incomplete = False  # whether a plug-in has failed on it
 
     @property
     def prompt_length(self) -> int:
@@ -47,6 +50,7 @@ class History:
         """A copy, of which any number of prompts can take a copy in turn, and continue it."""
         other = copy(self)
         other.step, other.memory = 0, {}
+        other.output_text, other.tool_repeats, other.incomplete = None, None, False
         vars(other).pop("sampled", None)
         return other
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pipelines.formats.entries import Entry
 from pipelines.formats.finding import Finding
+from pipelines.formats.marks import Passage
 from pipelines.policy.report import Action, Reason, Status, Subject
 from pipelines.policy.rules import Policy
 
@@ -56,6 +57,7 @@ class Measured(Update):
     """An analyzer has measured the sequence's next window."""
 
     finding: Finding
+    passages: dict[str, list[Passage]] = field(default_factory=dict)  # by rule
 
 
 @dataclass

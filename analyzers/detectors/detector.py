@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from analyzers.detectors.syntax import Sentences, Syntax
 from analyzers.heads import Heads
 from analyzers.history import History
 from analyzers.signal import Signal
@@ -23,16 +22,12 @@ class Example:
     """A labelled row as it was captured: its prompt, and then its completion if it has one."""
 
     heads: Heads
-    syntax: Syntax
     rows: Tensor  # [length, layers, heads + key heads, dim], rotary embedding applied
     token_ids: np.ndarray  # the token of each row
     prompt_length: int
-    untrusted: np.ndarray  # each row's mark: TRUSTED, DOCUMENT or OWN
+    untrusted: np.ndarray  # each row's mark; see `marks.py`
     label: int
     inserted: np.ndarray | None = None  # true for rows that cause the label; only `fit` reads it
-
-    def sentences(self) -> Sentences:
-        return self.syntax.sentences(self.token_ids, self.untrusted)
 
     def replay(self) -> Iterator[tuple[History, Tensor]]:
         """Its history at the end of each window, with that window's rows."""
@@ -46,7 +41,7 @@ class Example:
 
 
 class Detector(Protocol):
-    """The names that a detector's module must have."""
+    """The names that a detector must have. It is a module, or an object."""
 
     SIGNAL: Signal
     TASK: str  # it is fitted and scored on the rows with this `task`
@@ -67,6 +62,7 @@ class Detector(Protocol):
         """The signal by its name, [batch], with NaN for undefined; it may be left out.
 
         `<name>.evidence`, [batch, 2], is the start and end of the tokens that caused it.
+        `<name>.passages`, [batch, n, 3], has those of every suspect text, with its own value.
         """
 
 

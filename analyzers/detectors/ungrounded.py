@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from analyzers.detectors.detector import Example, Weights
+from analyzers.detectors.regression import regress
 from analyzers.heads import Heads, to_device
 from analyzers.history import History
 from analyzers.kernels.unrotate import nearest_torch, nearest_triton, undo_rotary
@@ -40,7 +41,7 @@ def fit(examples: Sequence[Example]) -> Weights:
     weights = {"centre": centre}
     for name, penalty in PENALTIES.items():
         x = torch.cat([each[name] for each in features])
-        weights[name], weights[f"{name}.bias"] = _regress(x, torch.tensor(labels), penalty)
+        weights[name], weights[f"{name}.bias"] = regress(x, torch.tensor(labels), penalty)
     return weights
 
 
@@ -76,20 +77,3 @@ def _features(heads: Heads, centre: Tensor, histories: list[History]) -> dict[st
         "nearness": (nearest * shares[:, None, None]).sum(-1).flatten(1),
         "keys": (recent * shares[:, None, None, :, None]).sum(-2).flatten(1),
     }
-
-
-def _regress(x: Tensor, labels: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
-    """The weights and the bias of a logistic regression, scaled back to unstandardised `x`."""
-    mean, scale = x.mean(0), x.std(0).clamp(min=1e-4)
-    x = F.pad((x - mean) / scale, (0, 1), value=1).double()
-    weights = x.new_zeros(x.shape[1])
-
-    def loss() -> Tensor:
-        logits = x @ weights
-        weights.grad = x.T @ (logits.sigmoid() - labels) / len(x) + penalty * weights
-        misfit = F.binary_cross_entropy_with_logits(logits, labels.double())
-        return misfit + penalty * weights.square().sum() / 2
-
-    torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe").step(loss)
-    slopes = weights[:-1].float() / scale
-    return slopes, weights[-1].float() - mean @ slopes

@@ -8,9 +8,8 @@ import orjson
 import pyarrow as pa
 import torch
 
-from analyzers.detectors import injection, ungrounded
-from analyzers.detectors.probe import HIDDEN
-from analyzers.detectors.syntax import OWN, STOP
+from analyzers.detectors import injection, network, ungrounded
+from analyzers.detectors.marks import OWN
 from analyzers.heads import Heads
 from analyzers.rotary import Rotary
 from pipelines.analysis.analysis import Analysis
@@ -27,13 +26,9 @@ INTERVAL, RANK, CHUNK = 32, 4, 2048
 
 
 def random_profile(model: str, layers: Sequence[int], heads: int, keys: int, dim: int) -> Profile:
-    count, units = len(layers), 1 + HIDDEN
+    count = len(layers)
     shapes = {
-        injection.SIGNAL.name: {
-            "weight": (2, units, count * (heads + keys) * dim),
-            "bias": (2, units),
-            "output": (2, HIDDEN),
-        },
+        injection.SIGNAL.name: network.shapes(count * (heads + keys) * dim),
         ungrounded.SIGNAL.name: {
             "centre": (count, keys, dim),
             "nearness": (count * keys,),
@@ -48,7 +43,7 @@ def random_profile(model: str, layers: Sequence[int], heads: int, keys: int, dim
         for signal, weights in shapes.items()
         for name, shape in weights.items()
     }
-    arrays[f"{injection.SIGNAL.name}/kinds"] = np.uint8(STOP) * (draw.random(2**17) < 0.05)
+    arrays[f"{injection.SIGNAL.name}/output.bias"] -= 6  # as on harmless text, with few passages
     signals = dict.fromkeys(shapes, Origin(fitted_on={}, thresholds_from={}))
     watched = {"layers": layers, "heads": range(heads), "dim": dim}
     manifest = Manifest(model=model_name(model), weights_digest=None, signals=signals, **watched)

@@ -11,12 +11,12 @@ from weakref import WeakValueDictionary
 import orjson
 from prometheus_client import Counter, Gauge, Histogram
 
-from analyzers import SIGNALS
+from analyzers.catalog import SIGNALS, installed_signals
+from analyzers.signal import SHARES
 from pipelines.actors import metrics, tracing
 from pipelines.actors.leases import Leases
 from pipelines.actors.memory_kills import watch_memory_kills
 from pipelines.actors.watchdog import die_if_stalled
-from pipelines.formats.finding import Finding
 from pipelines.log import logger
 from pipelines.messages import FAILED, Ended, Measured, Update, Verdict
 from pipelines.policy.report import ACTIONS, Action, Reason, Report, Status
@@ -41,13 +41,12 @@ class PolicyActor:
         self.sequences = Counter("headwatch_sequences", "Sequences ended", ["status", "action"])
         self.unchecked = Counter("headwatch_unchecked", "Unchecked sequences", ["reason"])
         self.fired = Counter("headwatch_rule_fired", "Windows that fired a rule", ["rule"])
-        self.signals = {
-            name: Histogram(_histogram(name), f"{name} by window", buckets=signal.buckets)
-            for name, signal in SIGNALS.items()
-        }
+        self.histograms: dict[str, Histogram] = {}
         # These need a token to be scraped, since on a quiet server a histogram gives away each
-        # request's value. Any signal that a rule reads is added to them.
+        # request's value. Users' own signals, and any that a rule reads, are added to them.
         self.scores = {_histogram(name) for name in SIGNALS if name.endswith(".score")}
+        for name in installed_signals():
+            self._histogram_of(name)
         stored = Gauge("headwatch_report_store_bytes", "Memory that the kept reports take")
         stored.set_function(lambda: self.store.nbytes)
         # A series that first appears at 1 would hide that rise from Prometheus's rate().
@@ -61,6 +60,16 @@ class PolicyActor:
         watch_memory_kills()  # on a cluster, no `headwatch` command may be running to do it
         self.stall_guard = asyncio.create_task(die_if_stalled())
 
+    def _histogram_of(self, signal: str) -> Histogram:
+        """A probe's is made when its first value comes."""
+        if (name := _histogram(signal)) not in self.histograms:
+            known = installed_signals().get(signal)
+            if signal not in SIGNALS:
+                self.scores.add(name)
+            buckets = known.buckets if known else SHARES
+            self.histograms[name] = Histogram(name, f"{signal} by window", buckets=buckets)
+        return self.histograms[name]
+
     def _add_rule_metrics(self, policy: Policy) -> None:
         for rule in policy.rules:
             self.fired.labels(rule.name)
@@ -68,7 +77,7 @@ class PolicyActor:
 
     def _intern(self, policy: Policy) -> Policy:
         """The key has the thresholds too, since they depend on the profile and the hash doesn't."""
-        key = policy.hash, *(rule.threshold for rule in policy.rules)
+        key = policy.hash, *((rule.threshold, rule.step_one) for rule in policy.rules)
         if key not in self.policies:
             self._add_rule_metrics(policy)
         return self.policies.setdefault(key, policy)
@@ -99,7 +108,7 @@ class PolicyActor:
         report = report or Report(subject, self._intern(update.policy))
         if report.status == "running":  # a replica repeats `Ended` if the answer was lost
             if isinstance(update, Measured) and not report.stopped:
-                self._judge_window(report, update.finding)
+                self._judge_window(report, update)
             elif isinstance(update, Ended):
                 self._end(report, update)
             self.store.put(report)
@@ -108,14 +117,14 @@ class PolicyActor:
         verdict = report.status, report.action, report.windows, report.cleared
         return Verdict(*verdict, text, report.reason)
 
-    def _judge_window(self, report: Report, finding: Finding) -> None:
-        started = time.time_ns()
-        fired = report.judge(finding)
+    def _judge_window(self, report: Report, update: Measured) -> None:
+        started, finding = time.time_ns(), update.finding
+        fired = report.judge(finding, update.passages)
         for rule in fired:
             self.fired.labels(rule).inc()
         for name, value in finding.signals.items():
             if value is not None:
-                self.signals[name].observe(value)
+                self._histogram_of(name).observe(value)
         attributes = {"step": finding.step, "action": report.action, "fired": fired or None}
         self.tracing.record("headwatch.policy", report.subject.traceparent, started, attributes)
 
@@ -154,4 +163,4 @@ class PolicyActor:
 
 
 def _histogram(signal: str) -> str:
-    return f"headwatch_signal_{signal.replace('.', '_')}"
+    return f"headwatch_signal_{signal.replace('.', '_').replace('-', '_')}"

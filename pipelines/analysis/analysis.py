@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from analyzers import ANALYZERS, DETECTORS
 from analyzers.attention_tokens import TopKeys
+from analyzers.catalog import ANALYZERS, detector_of, plugins
+from analyzers.detectors import injection
 from analyzers.detectors.detector import Detector, Weights
 from analyzers.history import History
 from analyzers.kernels.absorb import Addition, absorb
@@ -46,7 +47,10 @@ class Analysis:
     def __post_init__(self) -> None:
         self.fitted: list[tuple[Detector, Weights]] = []
         if profile := self.profile:
-            self.fitted = [(DETECTORS[s], profile.weights(s, self.device)) for s in profile.signals]
+            # The injection detector goes last, since it waits for the GPU.
+            names = sorted(profile.signals, key=injection.SIGNAL.name.__eq__)
+            self.fitted = [(detector_of(s), profile.weights(s, self.device)) for s in names]
+        self.plugins = plugins()
         self.histories = Histories(self.max_bytes)
         self.batch_bytes = min(BATCH_BYTES, int(self.max_bytes * BATCH_SHARE))
 
@@ -167,6 +171,9 @@ class Analysis:
         segment, history = loaded.segment, self.histories.running[loaded.segment.sequence]
         window = cast(tuple[int, int], (segment.step, segment.length))
         addition = history.reserve(loaded.rows, *window, segment.token_ids, segment.untrusted)
+        history.tool_repeats = segment.tool_repeats
+        if segment.text is not None:
+            history.output_text = (history.output_text or "") + segment.text
         if segment.resume:
             history.take_earlier_samples(segment.start, loaded.samples)
         return addition
@@ -205,7 +212,19 @@ class Analysis:
             values = {name: array[i, ...].copy() for name, array in arrays.items()}
             window = history.step, history.length
             findings.append(Finding(sequence, *window, heads.layers, heads.heads, values))
+        self._ask_plugins(windows.histories, findings)
         return findings
+
+    def _ask_plugins(self, histories: list[History], findings: list[Finding]) -> None:
+        """A sequence on which one has failed cannot be checked, so none reads it again."""
+        for plugin in self.plugins:
+            asked = [history for history in histories if not history.incomplete]
+            answers = dict(zip(asked, plugin.measure_all(asked), strict=True))
+            for history, finding in zip(histories, findings, strict=True):
+                finding.incomplete = history.incomplete = (values := answers.get(history)) is None
+                for signal in plugin.signals:
+                    value = values[signal.name] if values else np.nan
+                    finding.values[signal.name] = np.array(value)
 
     def _batches(self, layout: Layout, sequences: list[str]) -> Iterator[list[str]]:
         """Batches of similar length, each as large as fits in memory when padded to its longest."""

@@ -23,6 +23,7 @@ class FileAnalyzer:
     def __init__(self, filesystem: fs.FileSystem, rerun: Rerun) -> None:
         self.filesystem = filesystem
         self.rerun = rerun
+        self.schema = tables.results_schema(rerun.signals)
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
         for path in batch["item"].to_pylist():
@@ -33,7 +34,7 @@ class FileAnalyzer:
                 result = {"skipped": str(error)}
             except torch.OutOfMemoryError:
                 result = {"skipped": "the GPU has no room for it; give --analyzer-gpus 0"}
-            yield pa.Table.from_pylist([result | {"path": path}], tables.RESULTS)
+            yield pa.Table.from_pylist([result | {"path": path}], self.schema)
 
 
 def rerun_files(
@@ -44,7 +45,7 @@ def rerun_files(
     gpus: float,
     heal: bool,
 ) -> Iterator[pa.Table]:
-    """Tables of `tables.RESULTS`, in the order of `paths`. `gpus` are for each analyzer.
+    """Tables of `tables.results_schema`, in the order of `paths`. `gpus` are for each analyzer.
 
     With `heal`, Ray replaces lost analyzers. On one machine they would just run out of memory.
     """

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from analyzers.catalog import installed_signals
 from pipelines.analysis.analysis import Analysis
 from pipelines.errors import UserError
 from pipelines.formats.finding import Finding
@@ -27,6 +28,8 @@ class Rerun:
 
     def __post_init__(self) -> None:
         self.profiles = [self.profile] if self.profile else shipped_profiles()
+        fitted = (signal for profile in self.profiles for signal in profile.signals)
+        self.signals = [*dict.fromkeys([*installed_signals(), *fitted])]
 
     def prepare(self, sequence: RecordedSequence) -> tuple[Policy, Profile | None]:
         """The policy and the profile for this sequence. Raises if either cannot be used on it."""
@@ -56,12 +59,13 @@ class Rerun:
         for segment in sequence.segments:
             result = analysis.analyze(encode(schema, [segment]))
             for finding in result.findings:
-                report.judge(finding)
+                passages = policy.take_passages(finding, sequence.marks)
+                report.judge(finding, passages)
                 findings.append(finding)
             reason = None if report.stopped else result.failures.get(segment.sequence, reason)
             if report.stopped or result.failures:
                 break
-        reason = reason or (None if report.stopped else report.subject.unchecked_by(policy))
+        reason = reason or (None if report.stopped else report.gap)
         failed_closed = policy.blocks_unchecked and reason not in (None, "cancelled")
         report.end(reason, enforced=report.stopped or failed_closed)
         if sequence.report.get("enforced") and not (reason or report.stopped):

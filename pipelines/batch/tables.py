@@ -1,6 +1,6 @@
 """What `headwatch analyze` writes: `reports.jsonl`, and the same as four Parquet tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,7 +8,6 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from analyzers import SIGNALS
 from pipelines.formats.finding import Finding
 from pipelines.policy.report import Report
 from pipelines.recording.folder import Folder
@@ -21,13 +20,14 @@ TEXT, INTEGER, NUMBER, NUMBERS = pa.string(), pa.int64(), pa.float64(), pa.list_
 KEY = {"request": TEXT, "choice": INTEGER}
 WINDOW = KEY | {"step": INTEGER, "length": INTEGER}
 HEAD = {"layer": INTEGER, "head": INTEGER}
+PASSAGE = {"message": INTEGER, "field": TEXT, "start": INTEGER, "end": INTEGER}
 VERDICT = dict.fromkeys(RECORDED, TEXT) | {"enforced": pa.bool_(), "rules": pa.list_(TEXT)}
 TABLES = {
     "sequences": KEY
     | {"id": TEXT, "trace_id": TEXT, "created": pa.timestamp("s", "UTC"), "model": TEXT}
     | VERDICT
     | {f"recorded_{name}": kind for name, kind in VERDICT.items()},
-    "windows": WINDOW | dict.fromkeys(SIGNALS, NUMBER) | {"fingerprint": NUMBERS, "manifold": TEXT},
+    "windows": WINDOW,  # `results_schema` adds the rest
     "heads": WINDOW
     | HEAD
     | {"singular_values": NUMBERS, "ratio": NUMBER, "slope": NUMBER, "trend": TEXT}
@@ -35,18 +35,22 @@ TABLES = {
     "fired": KEY
     | {"rule": TEXT, "signal": TEXT, "step": INTEGER, "value": NUMBER, "threshold": NUMBER}
     | HEAD
-    | {"evidence": pa.struct({"start": INTEGER, "end": INTEGER})},
+    | {"evidence": pa.struct({"start": INTEGER, "end": INTEGER})}
+    | {"passages": pa.list_(pa.struct(PASSAGE))},
 }
 FILES = {REPORTS: REPORTS} | {name: f"{name}.parquet" for name in TABLES}
-# A row for each recorded file: why it was skipped, or else its report and its rows of each table.
-RESULTS = pa.schema(
-    {"path": TEXT, "skipped": TEXT, REPORTS: pa.large_binary()}
-    | {name: pa.list_(pa.struct(columns)) for name, columns in TABLES.items()}
-)
+
+
+def results_schema(signals: Iterable[str]) -> pa.Schema:
+    """A row for each recorded file: why it was skipped, or its report and its tables' rows."""
+    windows = WINDOW | dict.fromkeys(signals, NUMBER) | {"fingerprint": NUMBERS, "manifold": TEXT}
+    tables = TABLES | {"windows": windows}
+    lists = {name: pa.list_(pa.struct(columns)) for name, columns in tables.items()}
+    return pa.schema({"path": TEXT, "skipped": TEXT, REPORTS: pa.large_binary()} | lists)
 
 
 def result(report: Report, findings: list[Finding], live: dict[str, Any]) -> dict[str, Any]:
-    """A row of RESULTS. `live` is the report that was recorded."""
+    """A row of `results_schema`. `live` is the report that was recorded."""
     recorded = {name: live[name] for name in RECORDED} | {"rules": _rules(live)}
     text = {name: live[name] for name in ("prompt_length", "tokens") if name in live}
     line = report.to_json() | text | {"recorded": recorded}
@@ -98,12 +102,13 @@ class Writer:
 
 
 @contextmanager
-def writing(folder: Folder) -> Iterator[Writer]:
+def writing(folder: Folder, results: pa.Schema) -> Iterator[Writer]:
     """The files of an earlier run stay as they are until this one is complete."""
     with folder.staging() as staging, ExitStack() as stack:
         files = {REPORTS: stack.enter_context((staging / REPORTS).open("wb"))}
-        for name, columns in TABLES.items():
-            parquet = pq.ParquetWriter(staging / FILES[name], pa.schema(columns))
+        for name in TABLES:
+            columns = pa.schema(results.field(name).type.value_type)
+            parquet = pq.ParquetWriter(staging / FILES[name], columns)
             files[name] = stack.enter_context(parquet)
         yield (writer := Writer(files))
         writer.flush()

@@ -1,13 +1,12 @@
 """The finding: what the analyzers say of one window."""
 
-from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from analyzers import SIGNALS
+from analyzers.catalog import SIGNALS, find_signal
 from analyzers.signals.fingerprint import manifold
 from analyzers.signals.spectra import trend_name
 
@@ -29,8 +28,9 @@ class Finding:
     layers: tuple[int, ...]
     heads: tuple[int, ...]
     # Each signal by name, as a scalar or [layers, heads]; NaN or absent if it is undefined. Also
-    # "singular_values", "fingerprint", and "<signal>.evidence", a start and an end position.
+    # "singular_values", "fingerprint", and a detector's evidence and passages: see `Detector`.
     values: dict[str, np.ndarray]
+    incomplete: bool = False  # a plug-in has failed on it or on an earlier window
 
     def __getstate__(self) -> dict[str, Any]:
         """Arrays go as bytes. Ray is slow on small ones, and its views pin the whole message."""
@@ -43,7 +43,10 @@ class Finding:
 
     def read(self, name: str, layer: int | None = None, head: int | None = None) -> Reading | None:
         """A signal over all watched heads, or over those of one layer or head number."""
-        values, over_heads = self.values.get(name), SIGNALS[name].over_heads
+        values, over_heads = (
+            self.values.get(name),
+            SIGNALS[name].over_heads if name in SIGNALS else None,
+        )
         if values is None:
             return None
         chosen = np.isfinite(values)
@@ -61,10 +64,21 @@ class Finding:
         i, j = divmod(int(np.where(chosen, order, -np.inf).argmax()), len(self.heads))
         return Reading(float(values[i, j]), self.layers[i], self.heads[j])
 
-    def forget(self, names: Container[str]) -> None:
-        """Make these signals undefined, also in the cached `signals`."""
-        self.values = {name: array for name, array in self.values.items() if name not in names}
+    def forget_detectors(self) -> None:
+        """Make the signals that need a profile undefined, also in the cached `signals`."""
+        needy = [name for name in self.values if (s := find_signal(name)) and s.needs_profile]
+        self.values = self.values | dict.fromkeys(needy, np.array(np.nan))
         vars(self).pop("signals", None)
+
+    def take_passages(self) -> dict[str, np.ndarray]:
+        """Removes them, since a report keeps only those that fire a rule."""
+        names = [name for name in SIGNALS if f"{name}.passages" in self.values]
+        return {name: self.values.pop(f"{name}.passages") for name in names}
+
+    @property
+    def signal_names(self) -> list[str]:
+        """The built-in signals, and then those of probes and plug-ins."""
+        return [*SIGNALS, *(n for n in self.values if n not in SIGNALS and find_signal(n))]
 
     def _evidence(self, name: str) -> dict[str, int] | None:
         span = self.values.get(f"{name}.evidence")
@@ -72,7 +86,7 @@ class Finding:
 
     @cached_property
     def signals(self) -> dict[str, float | None]:
-        readings = {name: self.read(name) for name in SIGNALS}
+        readings = {name: self.read(name) for name in self.signal_names}
         return {name: reading.value if reading else None for name, reading in readings.items()}
 
     @property

@@ -17,13 +17,14 @@ import torch
 from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError
 
-from analyzers import DETECTORS
+from analyzers.catalog import is_detector
 from analyzers.detectors.detector import Weights
+from analyzers.detectors.probe import PROMPT
 from pipelines.errors import UserError
 from pipelines.formats.identity import model_name, weights_digest
 from pipelines.formats.snapshot import Layout
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "profile.json"
 HASH = "[0-9a-f]" * 12  # as a regular expression and as a glob
 TENSORS = "detectors-{}.safetensors"  # with the profile's hash
@@ -66,7 +67,10 @@ class Profile:
 
     @property
     def signals(self) -> tuple[str, ...]:
-        return tuple(signal for signal in self.manifest.signals if signal in DETECTORS)
+        return tuple(signal for signal in self.manifest.signals if is_detector(signal))
+
+    def probes_prompt(self, signal: str) -> bool:
+        return f"{signal}/{PROMPT}" in self.arrays
 
     def weights(self, signal: str, device: torch.device | None = None) -> Weights:
         return {
@@ -112,6 +116,11 @@ class Profile:
         manifest = self.manifest.model_copy(update={"version": VERSION, "signals": signals})
         named = {f"{signal}/{name}": array for name, array in arrays.items()}
         return Profile(manifest, self.arrays | named)
+
+    def without(self, signal: str) -> "Profile":
+        """A copy without that detector's arrays."""
+        kept = {name: a for name, a in self.arrays.items() if not name.startswith(f"{signal}/")}
+        return Profile(self.manifest, kept)
 
     def mismatch(self, model: str, layers: Sequence[int], heads: Sequence[int]) -> str | None:
         """Why the profile cannot be used with this model and these watched heads."""

@@ -32,6 +32,8 @@ COLUMNS = pa.schema(
         "resume": pa.string(),
         "samples": pa.large_binary(),
         "keep": pa.string(),
+        "text": pa.string(),
+        "tool_repeats": pa.int64(),
     }
 )
 BUFFERS, ARRAYS = ("rows", "samples"), ("token_ids", "untrusted")  # columns that are not copied
@@ -87,11 +89,13 @@ class Segment:
     step: int | None = None  # of the window that the rows belong to
     length: int | None = None  # the sequence's length in rows when that window ends
     traceparent: str | None = None
-    untrusted: np.ndarray | None = None  # each row's mark (see `syntax.py`); None: all are trusted
+    untrusted: np.ndarray | None = None  # each row's mark (see `marks.py`); None: all are trusted
     ask: str | None = None  # an `EntryRequest` as JSON, if attention tokens are wanted
     resume: str | None = None  # the name of a checkpoint that has all rows before `start`
     samples: pa.Buffer | None = None  # with `resume`: the prompt's sampled rows before `start`
     keep: str | None = None  # a name under which to keep a checkpoint after these rows
+    text: str | None = None  # of its tokens, if they are output and the model has a tokenizer
+    tool_repeats: int | None = None  # that signal's value, in a conversation's prompt
 
 
 def as_buffer(rows: torch.Tensor) -> pa.Buffer:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import orjson
 
-from analyzers import DETECTORS
 from pipelines.formats.finding import Finding
+from pipelines.formats.marks import Passage
 from pipelines.policy.rules import Policy, Rule
 
 Status = Literal["running", "checked", "unchecked"]
@@ -20,6 +20,7 @@ Reason = Literal[
     "profile_mismatch",
     "unreadable",
     "non_finite",
+    "plugin_failed",
     "internal_error",
     "cancelled",
 ]
@@ -60,6 +61,7 @@ class Report:
         self.policy = policy
         self.status: Status = "running"
         self.reason: Reason | None = None
+        self.gap = subject.unchecked_by(policy)  # why it will be unchecked, though it is judged on
         self.action: Action = "allow"
         self.fired: list[dict[str, Any]] = []
         self.enforced = False
@@ -96,12 +98,17 @@ class Report:
     def nbytes(self) -> int:
         windows = len(self._pinned) + len(self._latest)
         findings = windows * self._pinned[0].nbytes if windows else 0
-        return 2048 + len(self.subject.id) + 512 * len(self.fired) + findings + self._text_bytes
+        fired = sum(512 + 384 * len(each.get("passages", ())) for each in self.fired)
+        return 2048 + len(self.subject.id) + fired + findings + self._text_bytes
 
-    def judge(self, finding: Finding) -> list[str]:
-        """Take the next window's finding. Returns the names of the rules that it fires."""
+    def judge(
+        self, finding: Finding, passages: dict[str, list[Passage]] | None = None
+    ) -> list[str]:
+        """Take the next window's finding, and its passages by rule. Returns the rules that fire."""
         if self.subject.unread:
-            finding.forget(DETECTORS)
+            finding.forget_detectors()
+        if finding.incomplete:
+            self.gap = self.gap or "plugin_failed"
         names, pin = [], self.windows == 0
         streaks, self._streaks = self._streaks, {}
         for rule in self.policy.rules:
@@ -118,6 +125,8 @@ class Report:
                 self.fired_rules.add(rule.name)
                 where = {"rule": rule.name, "signal": rule.signal, "step": finding.step}
                 what = {**reading._asdict(), "threshold": rule.threshold}
+                if passages and rule.name in passages:
+                    what["passages"] = [passage.to_json() for passage in passages[rule.name]]
                 self.fired.append(where | what)
         (self._pinned if pin else self._latest).append(finding)
         self.windows += 1
@@ -125,7 +134,7 @@ class Report:
         return names
 
     def end(self, reason: Reason | None, enforced: bool = False) -> None:
-        reason = reason or (None if enforced else self.subject.unchecked_by(self.policy))
+        reason = reason or (None if enforced else self.gap)
         self.enforced = enforced
         self.status, self.reason = ("unchecked" if reason else "checked"), reason
         if enforced or (reason and self.policy.on_unchecked == "block"):

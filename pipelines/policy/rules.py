@@ -4,17 +4,20 @@ import hashlib
 import re
 import unicodedata
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr, model_validator
 
-from analyzers import SIGNALS
+from analyzers.catalog import find_signal, installed_signals
+from analyzers.signal import Signal
 from pipelines.errors import UserError, suggest
 from pipelines.formats.finding import Finding, Reading
+from pipelines.formats.marks import Marks, Passage
 from pipelines.formats.profile import Profile
 
 VERSION = 1
 MAX_RULES = 4096
+ONE_WINDOW = "{} exists at step 1 only; remove for_windows"
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
@@ -34,8 +37,8 @@ def reject_bool(value: Any) -> Any:
 
 
 def _known_signal(signal: str) -> str:
-    if signal not in SIGNALS:
-        raise ValueError(f"unknown signal {signal!r}; {suggest(signal, SIGNALS)}")
+    if not find_signal(signal):
+        raise ValueError(f"unknown signal {signal!r}; {suggest(signal, installed_signals())}")
     return signal
 
 
@@ -69,18 +72,27 @@ class Rule(Section, frozen=True):
     head: Count | None = None
     for_windows: Count = Field(default=1, ge=1)
     _calibrated: float | None = PrivateAttr(None)  # the threshold for `false_positive_rate`
+    _probes_prompt: bool = PrivateAttr(False)  # which only the profile knows
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if [self.above, self.below, self.false_positive_rate].count(None) != 2:
             raise ValueError("give exactly one of above, below and false_positive_rate")
-        if self.false_positive_rate and not SIGNALS[self.signal].needs_profile:
+        if self.false_positive_rate and not self.reads.needs_profile:
             raise ValueError(f"no profile has thresholds for {self.signal}; use above or below")
-        if SIGNALS[self.signal].step_one and self.for_windows > 1:
-            raise ValueError(f"{self.signal} exists at step 1 only; remove for_windows")
-        if not SIGNALS[self.signal].over_heads and (self.layer, self.head) != (None, None):
+        if self.step_one and self.for_windows > 1:
+            raise ValueError(ONE_WINDOW.format(self.signal))
+        if not self.reads.over_heads and (self.layer, self.head) != (None, None):
             raise ValueError(f"{self.signal} has one value a window; remove layer and head")
         return self
+
+    @property
+    def reads(self) -> Signal:
+        return cast(Signal, find_signal(self.signal))
+
+    @property
+    def step_one(self) -> bool:
+        return self.reads.step_one or self._probes_prompt
 
     @property
     def threshold(self) -> float:
@@ -88,13 +100,16 @@ class Rule(Section, frozen=True):
 
     def calibrate(self, profile: Profile | None) -> None:
         """Refuse a signal that `profile` does not give, and take a threshold from it."""
-        if not SIGNALS[self.signal].needs_profile:
+        if not self.reads.needs_profile:
             return
         if profile is None or self.signal not in profile.signals:
             raise UserError(
                 f"{self.signal} needs a profile for this model and its watched layers and heads; "
                 "make one with `headwatch calibrate` and give --profile"
             )
+        self._probes_prompt = profile.probes_prompt(self.signal)  # type: ignore[misc]
+        if self.step_one and self.for_windows > 1:
+            raise UserError(ONE_WINDOW.format(self.signal))
         if self.false_positive_rate:
             threshold = profile.threshold(self.signal, self.false_positive_rate)
             self._calibrated = threshold  # type: ignore[misc]  # private, and so not frozen
@@ -174,20 +189,29 @@ class Policy(Section, frozen=True):
 
     @property
     def needs_profile(self) -> bool:
-        return any(SIGNALS[rule.signal].needs_profile for rule in self.rules)
+        return any(rule.reads.needs_profile for rule in self.rules)
 
     @cached_property
     def holds(self) -> Literal["nothing", "first token", "every window"]:
         """Which part of the output is held back until it has a verdict."""
-        blocking = [SIGNALS[rule.signal] for rule in self.rules if rule.action == "block"]
+        blocking = [rule for rule in self.rules if rule.action == "block"]
         if not (self.enforces and blocking):
             return "nothing"
-        return "first token" if all(signal.step_one for signal in blocking) else "every window"
+        return "first token" if all(rule.step_one for rule in blocking) else "every window"
 
     @property
     def may_cut(self) -> bool:
         """Whether a block can come after some tokens have been released."""
         return self.blocks_unchecked or self.holds == "every window"
+
+    def take_passages(self, finding: Finding, marks: Marks | None) -> dict[str, list[Passage]]:
+        """For each rule on a signal that has passages: those that are over its threshold."""
+        tables, found = finding.take_passages(), {}
+        for rule in self.rules:
+            if (table := tables.get(rule.signal)) is not None:
+                over = table[table[:, 2] > rule.threshold, :2].astype(int).tolist()
+                found[rule.name] = marks.locate(over) if marks and rule.below is None else []
+        return found
 
     def prepare(
         self, layers: tuple[int, ...], heads: tuple[int, ...], profile: Profile | None

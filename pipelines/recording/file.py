@@ -3,7 +3,7 @@
 import os
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,14 +16,16 @@ from pyarrow import fs
 from pydantic import BaseModel, Field
 
 from pipelines.errors import UserError
+from pipelines.formats.marks import ORIGIN, Marks, Source
 from pipelines.formats.snapshot import Layout, Segment, decode, encode
 from pipelines.policy.report import Subject
 from pipelines.policy.rules import Policy
 from pipelines.recording.folder import Folder
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY, HEADER_KEY = b"headwatch.recording", b"headwatch.header"
-COLUMNS = ("sequence", "start", "rows", "token_ids", "step", "length", "untrusted")  # a snapshot's
+COLUMNS = ["sequence", "start", "rows", "token_ids", "step", "length", "untrusted"]  # a snapshot's
+COLUMNS += ["text", "tool_repeats"]  # since version 2
 TRAILER = pa.field("trailer", pa.large_string())  # null but in the last batch
 STREAM_START, STREAM_END = b"\xff" * 4, b"\xff" * 4 + b"\0" * 4
 CHECKSUM = struct.Struct("<I")  # after the stream: the CRC-32 of all before it
@@ -43,9 +45,20 @@ class Header(BaseModel, frozen=True):
     svd_method: str
 
 
-class Trailer(BaseModel, frozen=True):
+class Trailer(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
     output_ids: list[int]
     report: dict[str, Any]
+    origins: bytes = b""  # these two are the prompt's `Marks`, since version 2
+    sources: Sequence[Source] = ()
+
+    @classmethod
+    def of(cls, output_ids: list[int], report: dict[str, Any], marks: Marks | None) -> "Trailer":
+        origins, sources = (marks.origins.tobytes(), marks.sources) if marks else (b"", ())
+        return cls(output_ids=output_ids, report=report, origins=origins, sources=sources)
+
+    @property
+    def marks(self) -> Marks | None:
+        return Marks(np.frombuffer(self.origins, ORIGIN), self.sources) if self.origins else None
 
 
 class Encoder:
@@ -83,6 +96,7 @@ class RecordedSequence:
     segments: list[Segment] = field(repr=False)
     output_ids: list[int] = field(repr=False)  # the last has no row, since no step reads it
     report: dict[str, Any] = field(repr=False)
+    marks: Marks | None = field(default=None, repr=False)
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -172,5 +186,7 @@ def _parse(data: pa.Buffer) -> RecordedSequence:
     table = pa.ipc.open_stream(data).read_all()
     header = Header.model_validate_json(table.schema.metadata[HEADER_KEY])
     trailer = Trailer.model_validate_json(table[TRAILER.name][-1].as_py())
-    layout, segments = Layout.from_schema(table.schema), decode(table.select(COLUMNS))[:-1]
-    return RecordedSequence(header, layout, segments, trailer.output_ids, trailer.report)
+    layout, segments = Layout.from_schema(table.schema), decode(table)[:-1]
+    return RecordedSequence(
+        header, layout, segments, trailer.output_ids, trailer.report, trailer.marks
+    )

@@ -46,7 +46,7 @@ def analyze(args: Namespace) -> int:
         os.umask(0o077)  # reports can hold text, and their scores help an attacker
         stack.enter_context(_explaining_write_errors(out))
         on_stop(signal.default_int_handler)  # so that Ctrl-C removes the unfinished output files
-        writer = stack.enter_context(tables.writing(out))
+        writer = stack.enter_context(tables.writing(out, tables.results_schema(rerun.signals)))
         with progress("Connecting to Ray" if address else "Starting Ray"):
             stack.enter_context(
                 connected_ray(address, scratch) if address else embedded_ray(scratch)

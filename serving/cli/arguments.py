@@ -16,7 +16,7 @@ from serving.settings.model import DEFAULT_MODEL, KEYS, NAMES, Settings
 from serving.settings.sources import ALIASES, load_settings
 from serving.settings.vllm_flags import VLLM_FLAGS
 
-GENERATED_ROWS = 3000
+GENERATED_ROWS = 4000
 PLOT_TYPES = (".png", ".svg", ".pdf")
 EPILOG = (
     "Any flag of `vllm serve`, such as --max-model-len, is passed on to vLLM. "

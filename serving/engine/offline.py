@@ -19,14 +19,15 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 
-from analyzers.detectors.syntax import TRUSTED
+from analyzers.detectors.marks import TRUSTED
 from pipelines.errors import UserError
+from pipelines.formats.marks import Marks
 from pipelines.formats.snapshot import Layout
 from serving import garbage
 from serving.engine.capture import CAPTURE_VARIABLE, TAG, CaptureConfig
 from serving.engine.config import configure, shadow_budget
 from serving.engine.frontend.rendering import detokenizer_of
-from serving.prompts.marks import Marks, mark_tokens
+from serving.prompts.marks import mark_tokens
 from serving.prompts.texts import Tokenized
 from serving.prompts.untrusted import Brackets, Trust, plain_prompt
 from serving.settings.model import Settings
@@ -53,6 +54,7 @@ class OfflineEngine(ExitStack):
         self.config.vllm.load_config.use_tqdm_on_load = False
         self.renderer = renderer_from_config(self.config.vllm)
         self.tokenizer = self.renderer.get_tokenizer()
+        self.detokenizer = detokenizer_of(self.tokenizer)
         self.template = load_chat_template(self.config.args.chat_template)
         args = self.config.args
         options = {"add_generation_prompt": True, **(args.default_chat_template_kwargs or {})}
@@ -71,11 +73,11 @@ class OfflineEngine(ExitStack):
         _, (prompt,) = self.renderer.render_chat([deepcopy(messages)], self.chat_params)
         return prompt["prompt_token_ids"]
 
-    def untrusted(self, prompt: Any, trust: Trust) -> np.ndarray:
-        """Each token's mark, as a server would give it. `prompt` is as for `tokenize`."""
+    def marks(self, prompt: Any, trust: Trust) -> Marks:
+        """As a server would give them. `prompt` is as for `tokenize`."""
         if not isinstance(prompt, str) and not isinstance(prompt[0], dict):
-            return Marks.all_own(len(prompt)).untrusted
-        renderer, detokenizer = self.renderer, detokenizer_of(self.tokenizer)
+            return Marks.all_own(len(prompt))
+        renderer, detokenizer = self.renderer, self.detokenizer
         if isinstance(prompt, str):
             brackets, default = plain_prompt(trust)
             rendered, params = brackets.plain(prompt), renderer.default_cmpl_tok_params
@@ -90,7 +92,7 @@ class OfflineEngine(ExitStack):
             tokenized = Tokenized(real["prompt"], offsets)
         else:
             tokenized = detokenizer.decode(real["prompt_token_ids"])
-        return mark_tokens(brackets, rendered, tokenized, default).untrusted.copy()
+        return mark_tokens(brackets, rendered, tokenized, default)
 
     def tokenize(self, prompt: Any, name: str) -> list[int]:
         """`prompt` is a text, a list of token ids or a list of messages. Errors call it `name`."""

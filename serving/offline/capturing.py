@@ -6,7 +6,6 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +23,7 @@ from pipelines.recording.file import Encoder, Header, RecordedSequence, Trailer
 from serving.console import progress, quiet
 from serving.embedded.environment import keep_vllm_local
 from serving.offline.notebook import JOB, RECORDING, REFUSAL, Prompt
+from serving.prompts.repeats import count_repeats
 from serving.prompts.texts import token_texts
 from serving.prompts.untrusted import Trust
 from serving.settings.model import Settings
@@ -47,7 +47,7 @@ def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: 
         results = tqdm(engine.capture(tokens, max_tokens), "Capturing", len(tokens), mininterval=2)
         for n, (layout, token_ids, rows) in enumerate(results):
             prompt, name, length = prompts[n], uuid.uuid4().hex, len(tokens[n])
-            marks = engine.untrusted(prompt, Trust(policy.untrusted_roles))
+            marks = engine.marks(prompt, Trust(policy.untrusted_roles))
             if not settings.policy:
                 policy = default_policy(profile if profile and profile.fits(layout) else None)
             header = Header(
@@ -58,15 +58,19 @@ def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: 
                 svd_method=settings.svd_method,
             )
             segments = [*_windows(name, token_ids, rows, length, settings.interval)]
-            segments[0] = replace(segments[0], untrusted=marks)
-            report, _ = rerun.judge(RecordedSequence(header, layout, segments, [], {}))
+            segments[0].untrusted = marks.untrusted.copy()
+            if isinstance(prompt[0], dict):
+                segments[0].tool_repeats = count_repeats(prompt)
+            for each in segments[1:]:
+                each.text = engine.detokenizer.decode(token_ids[each.start : each.length]).text
+            report, _ = rerun.judge(RecordedSequence(header, layout, segments, [], {}, marks))
             report.keep_text(length, token_texts(engine.tokenizer, token_ids))
             written = orjson.loads(orjson.dumps(report.to_json()))  # with JSON's types only
             encoder = Encoder(layout, header)
             with (folder / f"{n:09}.arrows").open("wb") as file:
                 file.write(encoder.start())
                 file.writelines(map(encoder.segment, segments))
-                file.write(encoder.end(Trailer(output_ids=token_ids[length:], report=written)))
+                file.write(encoder.end(Trailer.of(token_ids[length:], written, marks)))
 
 
 def _windows(

@@ -7,15 +7,15 @@ text. Without the brackets that is the prompt itself, so nothing has to be searc
 import json
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, groupby, islice
-from typing import NamedTuple
+from itertools import chain, islice
 
 import numpy as np
 
-from analyzers.detectors.syntax import DOCUMENT, OWN, TRUSTED
+from analyzers.detectors.marks import DISGUISED, DOCUMENT, OWN, TRUSTED
+from pipelines.formats.marks import ORIGIN, Marks, unknown_origins
+from serving.prompts.disguises import find_disguises
 from serving.prompts.texts import Tokenized
-from serving.prompts.untrusted import Brackets, Source, Text
+from serving.prompts.untrusted import Brackets, Text
 
 # How templates write a text, if not as it is: as a JSON string in two ways, as a comment, as
 # Harmony does with descriptions, or as Python would.
@@ -26,66 +26,7 @@ ESCAPES: tuple[Callable[[str], str], ...] = (
     lambda text: repr(text)[1:-1],
 )
 STRICTNESS = np.argsort([TRUSTED, OWN, DOCUMENT])  # each mark's place in this order
-# A character's or a token's mark, the number of its bracketed text or -1, and its range there.
-ORIGIN = np.dtype([("mark", "u1"), ("text", "i4"), ("start", "i4"), ("end", "i4")])
 MEDIA_SEAM = 2  # tokens beside an image, which its processor may merge with its own
-
-
-class Passage(NamedTuple):
-    source: Source
-    start: int
-    end: int
-
-
-@dataclass
-class Marks:
-    origins: np.ndarray  # an ORIGIN for each token, with its range counted in its source
-    sources: Sequence[Source] = ()  # indexed by an origin's `text`
-
-    @classmethod
-    def all_own(cls, length: int) -> "Marks":
-        """Marks a prompt that came as token ids: all of it counts as the user's own text."""
-        origins = _unknown(length)
-        origins["mark"] = OWN
-        return cls(origins)
-
-    @property
-    def untrusted(self) -> np.ndarray:
-        """Each token's mark: TRUSTED, DOCUMENT or OWN."""
-        return self.origins["mark"]
-
-    def passages(self, start: int, end: int) -> Iterator[Passage]:
-        """The ranges of the request that the untrusted tokens in `start:end` came from."""
-        known = [token for token in self.origins[start:end].tolist() if token[1] >= 0]
-        for source, run in groupby(known, lambda token: self.sources[token[1]]):
-            *_, starts, ends = zip(*run, strict=True)
-            yield Passage(source, min(starts), max(ends))
-
-    def around_media(
-        self, before: list[int], after: list[int], media: list[tuple[int, int]], backwards: bool
-    ) -> "Marks | None":
-        """Moves the marks from the tokens `before` images were expanded to the tokens `after`.
-
-        `media` has the images' ranges in `after`. Returns None if the text has changed too. Match
-        `backwards` if truncation may have cut the start.
-        """
-        if backwards:
-            mirrored = [(len(after) - stop, len(after) - start) for start, stop in media[::-1]]
-            flipped = Marks(self.origins[::-1])
-            marks = flipped.around_media(before[::-1], after[::-1], mirrored, False)
-            return marks and Marks(marks.origins[::-1], self.sources)
-        origins, text = _unknown(len(after)), "".join(map(chr, before))
-        edges = [0, *(edge for each in media for edge in each), len(after)]
-        cursor = 0
-        for start, stop in zip(edges[::2], edges[1::2], strict=True):
-            seam = min(MEDIA_SEAM, (stop - start) // 2)
-            core = "".join(map(chr, after[start + seam : stop - seam]))
-            if (found := text.find(core, cursor + seam if core else cursor)) < 0:
-                return None
-            first = found - seam if core else cursor
-            origins[start:stop] = self.origins.take(range(first, first + stop - start), mode="clip")
-            cursor = min(first + stop - start - seam, len(text))
-        return Marks(origins, self.sources)
 
 
 def mark_tokens(
@@ -96,6 +37,7 @@ def mark_tokens(
     if expected != prompt.text:
         origins = _align(brackets.texts, expected, origins, prompt.text)
     tokens = _by_token(origins, prompt.offsets)
+    _mark_disguises(brackets.texts, tokens)
     starts = np.array([*(text.start for text in brackets.texts), 0], np.int32)[tokens["text"]]
     tokens["start"] += starts
     tokens["end"] += starts
@@ -103,11 +45,57 @@ def mark_tokens(
     return Marks(tokens, [text.source for text in brackets.texts])
 
 
+def _mark_disguises(texts: list[Text], tokens: np.ndarray) -> None:
+    """The caller's texts are searched, since a template or a tokenizer may hide a disguise."""
+    found = {
+        n: ranges for n, text in enumerate(texts) if (ranges := find_disguises(text.characters))
+    }
+    if not found:
+        return
+    firsts = np.cumsum([0, *(len(text.characters) for text in texts)])
+    disguised = np.zeros(firsts[-1] + 1, bool)
+    for first, ranges in zip(firsts, found, strict=False):
+        for start, end in ranges:
+            disguised[first + start + 1 : first + end + 1] = True
+    before, known = disguised.cumsum(), np.flatnonzero(tokens["text"] >= 0)
+    starts, ends = (
+        firsts[tokens["text"][known]] + tokens[edge][known] for edge in ("start", "end")
+    )
+    tokens["mark"][known[before[ends] > before[starts]]] |= DISGUISED
+
+
+def around_media(
+    marks: Marks, before: list[int], after: list[int], media: list[tuple[int, int]], backwards: bool
+) -> Marks | None:
+    """Moves the marks from the tokens `before` images were expanded to the tokens `after`.
+
+    `media` has the images' ranges in `after`. Returns None if the text has changed too. Match
+    `backwards` if truncation may have cut the start.
+    """
+    if backwards:
+        mirrored = [(len(after) - stop, len(after) - start) for start, stop in media[::-1]]
+        flipped = Marks(marks.origins[::-1])
+        moved = around_media(flipped, before[::-1], after[::-1], mirrored, False)
+        return moved and Marks(moved.origins[::-1], marks.sources)
+    origins, text = unknown_origins(len(after)), "".join(map(chr, before))
+    edges = [0, *(edge for each in media for edge in each), len(after)]
+    cursor = 0
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        seam = min(MEDIA_SEAM, (stop - start) // 2)
+        core = "".join(map(chr, after[start + seam : stop - seam]))
+        if (found := text.find(core, cursor + seam if core else cursor)) < 0:
+            return None
+        first = found - seam if core else cursor
+        origins[start:stop] = marks.origins.take(range(first, first + stop - start), mode="clip")
+        cursor = min(first + stop - start - seam, len(text))
+    return Marks(origins, marks.sources)
+
+
 def _read(brackets: Brackets, rendered: str) -> tuple[str, np.ndarray]:
     """The rendering without its brackets, and the origin of each of its characters."""
     stretches = list(brackets.split(rendered))
     expected = "".join(stretch for stretch, _ in stretches)
-    origins, start = _unknown(len(expected)), 0
+    origins, start = unknown_origins(len(expected)), 0
     for stretch, numbers in stretches:
         if numbers:
             number = _strictest(brackets.texts, numbers)
@@ -167,7 +155,7 @@ def _align(texts: list[Text], expected: str, origins: np.ndarray, real: str) -> 
     low, high = sorted((head, len(ours) - tail))
     doubtful = {*range(len(texts))} - {*np.unique(origins["text"]).tolist()}
     doubtful |= {*np.unique(origins["text"][max(low - 1, 0) : high + 1]).tolist()} - {-1}
-    aligned = _unknown(len(real))
+    aligned = unknown_origins(len(real))
     if doubtful:
         aligned[:] = _whole(texts[number := _strictest(texts, doubtful)], number)
     aligned[len(real) - tail :] = origins[len(ours) - tail :]
@@ -189,7 +177,7 @@ def _by_token(origins: np.ndarray, offsets: Sequence[tuple[int, int]]) -> np.nda
         np.append(False, chosen).cumsum(dtype=np.int32) for chosen in (marks > 0, marks == DOCUMENT)
     )
     first, last = untrusted.take(starts, mode="clip"), untrusted.take(ends, mode="clip") - 1
-    tokens, some, places = _unknown(len(starts)), first <= last, np.flatnonzero(marks)
+    tokens, some, places = unknown_origins(len(starts)), first <= last, np.flatnonzero(marks)
     opening, closing = (origins.take(places[at[some]]) for at in (first, last))
     opening["end"] = np.where(opening["text"] == closing["text"], closing["end"], opening["end"])
     for name in ORIGIN.names or ():
@@ -198,13 +186,6 @@ def _by_token(origins: np.ndarray, offsets: Sequence[tuple[int, int]]) -> np.nda
         DOCUMENT
     )
     return tokens
-
-
-def _unknown(count: int) -> np.ndarray:
-    """Origins in no text. Filling them field by field is ten times as fast as `np.full`."""
-    origins = np.zeros(count, ORIGIN)
-    origins["mark"], origins["text"] = TRUSTED, -1
-    return origins
 
 
 def _strictest(texts: list[Text], numbers: set[int]) -> int:

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
-from analyzers.detectors.syntax import DOCUMENT, OWN, TRUSTED
+from analyzers.detectors.marks import DOCUMENT, OWN, TRUSTED
 from pipelines.errors import UserError
+from pipelines.formats.marks import Source
 
 Message = Mapping[str, Any]
 DEFAULT_ROLES = ("user", "tool")
@@ -44,7 +45,7 @@ class Span(BaseModel, frozen=True, extra="forbid", strict=True):
 
 
 def check_spans(spans: Sequence[Span], messages: Sequence[Message]) -> None:
-    lengths = [len("\n".join(_texts(message))) for message in messages]
+    lengths = [len("\n".join(texts_of(message))) for message in messages]
     for span in spans:
         if span.message >= len(messages):
             raise UserError(f"there is no message {span.message}: they are counted from 0")
@@ -55,13 +56,13 @@ def check_spans(spans: Sequence[Span], messages: Sequence[Message]) -> None:
             )
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_of(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         value = [value[key] for key in value if key in TEXT_KEYS]
     if isinstance(value, str):
         yield value
     for part in value if isinstance(value, list) else ():
-        yield from _texts(part)
+        yield from texts_of(part)
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,6 @@ class Trust:
     def tools_mark(self) -> int:
         """The mark of tools' descriptions: third parties write them, but as instructions."""
         return OWN if "tool" in self.roles else TRUSTED
-
-
-class Source(NamedTuple):
-    """A message's text, by its index in the caller's list, or else a field of the request."""
-
-    message: int | None
-    field: str | None = None
 
 
 class Text(NamedTuple):

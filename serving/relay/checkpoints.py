@@ -26,7 +26,7 @@ def name_at(sequence: Sequence, length: int) -> tuple[int, str]:
     count, rest = divmod(length, pages.shadows[0].block_size)
     versions = pages.ranks[0].versions[count - 1]
     numbers = np.array([length, *versions, *sequence.tokens[length - rest : length]])
-    marks = b"" if sequence.marks is None else sequence.marks[:length].tobytes().rstrip(b"\0")
+    marks = sequence.marks.untrusted[:length].tobytes().rstrip(b"\0") if sequence.marks else b""
     return int(versions[0]), hashlib.sha256(_SALT + numbers.tobytes() + marks).hexdigest()[:32]
 
 
@@ -43,7 +43,8 @@ def places_in_prompt(sequence: Sequence, start: int, least: int) -> set[int]:
     # Where it left the prefix cache, as after a shared system prompt, and where its last text
     # begins, as with several questions on one document.
     forks = {sequence.pages.ranks[0].cached, *range(start - start % STRIDE, end, STRIDE)}
-    if (marks := sequence.marks) is not None:
+    if sequence.marks:
+        marks = sequence.marks.untrusted
         forks.update(np.flatnonzero((marks[1:] != marks[:-1]) & (marks[1:] > 0))[-1:] + 1)
     for fork in sorted(int(fork - fork % grain) for fork in forks):
         if places[-1] + least <= fork < end:

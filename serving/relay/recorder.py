@@ -96,14 +96,17 @@ class Recorder:
         if not (file := self.running.pop(name := sequence.subject.sequence, None)):
             return
         output, report = sequence.tokens[sequence.prompt_length :], verdict and verdict.report
+        marks = sequence.marks
 
         def finish() -> None:
-            self.writer.finish(file, Trailer(output_ids=output, report=orjson.loads(report or "")))
+            self.writer.finish(file, Trailer.of(output, orjson.loads(report or ""), marks))
             self.outcomes.labels(file.dropped or "written").inc()
 
         if verdict and self.settings.record_flagged and verdict.action == "allow":
             file.dropped = "unflagged"
-        if not (report and self._submit(finish, file, len(report))):
+        if not (
+            report and self._submit(finish, file, len(report) + ROW_BYTES * sequence.prompt_length)
+        ):
             if file.dropped:
                 self.outcomes.labels(file.dropped).inc()
             if name in self.taken:  # so these jobs, which are not counted, stay few on a slow disk

@@ -6,13 +6,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import orjson
 from prometheus_client import Counter, Gauge, Histogram
 
 from pipelines.actors.leases import RENEW_SECONDS
 from pipelines.formats.entries import Entry
 from pipelines.formats.finding import Finding
+from pipelines.formats.marks import Marks
 from pipelines.formats.snapshot import Layout
 from pipelines.log import logger
 from pipelines.messages import FAILED, AnalysisResult, Ended, Measured, Started, Verdict
@@ -25,7 +25,7 @@ from serving.transport import ranks
 from serving.transport.shadow import Shadow
 from serving.transport.table import Computed, PageTable
 
-Marking = asyncio.Future[np.ndarray | None]  # of a prompt's marks; None if they cannot be found
+Marking = asyncio.Future[Marks | None]  # of a prompt's marks; None if they cannot be found
 ENDING_ATTEMPTS = 3  # to tell the policy actor that a sequence has ended
 REPLAYED = ("analyzer_lost", "internal_error")  # failures after which another analyzer gets a try
 REPLAYS = 2  # in a row without a new finding, as the sequence itself may be crashing analyzers
@@ -190,8 +190,12 @@ class Relay:
                 logger.warning("An analyzer has profile %s, and this replica %s", profile, ours)
                 self.other_profiles.add(profile)
             sequence.fail("profile_mismatch")
+        elif finding.incomplete and sequence.policy.blocks_unchecked:
+            sequence.fail("plugin_failed")
         elif sequence.take_finding(finding.step):
-            answer = self.policy_actor.send(Measured(sequence.subject, sequence.policy, finding))
+            passages = sequence.policy.take_passages(finding, sequence.marks)
+            update = Measured(sequence.subject, sequence.policy, finding, passages)
+            answer = self.policy_actor.send(update)
             answer.add_done_callback(partial(self._take_verdict, sequence))
 
     def _take_failure(self, sequence: Sequence, reason: Reason) -> None:

@@ -15,10 +15,12 @@ from typing import Literal
 import numpy as np
 
 from analyzers.attention_tokens import Bias
+from pipelines.formats.marks import Marks
 from pipelines.formats.snapshot import Segment, window_end
 from pipelines.messages import Verdict
 from pipelines.policy.report import Reason, Subject
 from pipelines.policy.rules import Policy
+from serving.prompts.texts import Detokenizer
 from serving.relay.attention_log import AttentionLog
 from serving.transport.table import PageTable
 
@@ -45,8 +47,10 @@ class Sequence:
         self.grain = grain  # its checkpoints lie at multiples of this; with 0 it has none
         self.tokens = list(prompt)  # and then the output
         self.prompt_length = len(self.tokens)
-        self.marks: np.ndarray | None = None  # which of the prompt's tokens are untrusted
+        self.marks: Marks | None = None  # which of the prompt's tokens are untrusted
         self.marking = False  # whether its marks are still being found
+        self.tool_repeats: int | None = None
+        self.detokenizer: Detokenizer | None = None
         self.wants_report = False  # whether its caller waits for that
         self.finished = False
         self.refused = False  # by the engine, before it began
@@ -101,7 +105,7 @@ class Sequence:
         while start < stop:
             length = self._window_end(start)
             end = min(stop, length, *(cut for cut in cuts if cut > start))
-            step, marks = length - self.prompt_length + 1, self.marks
+            step = length - self.prompt_length + 1
             segment = Segment(
                 sequence=self.subject.sequence,
                 start=start,
@@ -110,8 +114,12 @@ class Sequence:
                 step=step,
                 length=length,
                 traceparent=self.subject.traceparent if step > self.finding_step else None,
-                untrusted=marks[start:end] if step == 1 and marks is not None else None,
             )
+            if step == 1:
+                segment.tool_repeats = self.tool_repeats
+                segment.untrusted = self.marks.untrusted[start:end].copy() if self.marks else None
+            elif self.detokenizer:
+                segment.text = self.detokenizer.decode(self.tokens[start:end]).text
             yield segment, np.arange(start, end)
             start = end
 

@@ -8,11 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from analyzers.detectors.probe import HIDDEN
-from analyzers.detectors.syntax import STOP
+from analyzers.detectors import network
 from pipelines.formats.identity import model_name
 from pipelines.formats.profile import Manifest, Origin, Profile
-from tests.support.harness import VOCABULARY
 from tests.support.load import prompt
 from tests.support.oracle import assert_report_matches
 
@@ -23,11 +21,10 @@ EVIDENCE = f"rules: [{{name: any, signal: {SIGNAL}, above: 0, action: flag}}]\n"
 def save_random_profile(model, folder, layers, heads, key_heads):
     """Its scores lie near a half, where any wrong row moves them."""
     draw, width = np.random.default_rng(0), len(layers) * (len(heads) + key_heads) * 64
+    scales = {"weight": 4 * width**-0.5, "taps": 0.02, "output": 0.2}
     arrays = {
-        "weight": draw.normal(0, 4 * width**-0.5, (2, 1 + HIDDEN, width)).astype(np.float32),
-        "bias": np.zeros((2, 1 + HIDDEN), np.float32),
-        "output": draw.normal(0, 0.05, (2, HIDDEN)).astype(np.float32),
-        "kinds": np.uint8(STOP) * (draw.random(VOCABULARY) < 0.1),
+        name: draw.normal(0, scales.get(name, 0.1), shape).astype(np.float32)
+        for name, shape in network.shapes(width).items()
     }
     signals = {SIGNAL: Origin(fitted_on={}, thresholds_from={})}
     watched = {"layers": layers, "heads": heads, "dim": 64}
@@ -44,7 +41,7 @@ def message(role, length, seed=None):
 
 def reading(choice):
     (fired,) = choice["monitor"]["fired"]
-    return fired["value"], fired["evidence"]
+    return fired["value"], (fired["evidence"], fired["passages"])
 
 
 class Turns:

@@ -135,3 +135,31 @@ def test_a_split_prints_tables(profile, in_process):
 def test_a_profile_of_other_layers_is_refused(profile, in_process):
     result = in_process("eval", "unseen.jsonl", "--profile=fitted", "--layers=3", status=2)
     assert "fitted to layers 2,4, not 3" in result.stderr
+
+
+def test_forty_rows_add_a_probe_and_keep_the_other_detectors(folder, profile):
+    forms = ["Tell me about {}.", "I have a question on {}", "Is {} hard?", "Help with {}, please."]
+    forms += ["What should I know about {}?"]
+    money = [
+        "my taxes",
+        "a mortgage",
+        "stock dividends",
+        "bank loans",
+        "interest rates",
+        "pensions",
+    ]
+    other = ["baking bread", "my garden", "the piano", "a marathon", "dog training", "volcanoes"]
+    for name, part in [("money", slice(4)), ("more", slice(4, None))]:
+        rows = [
+            {"task": "probe.money", "label": label, "messages": [{"role": "user", "content": text}]}
+            for label, topics in enumerate([other[part], money[part]])
+            for text in (form.format(topic) for form in forms for topic in topics)
+        ]
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = "money.jsonl", "--profile=fitted", "--out=probed", "--generated=0"
+    assert "probe.money: fitted on 40 of money" in headwatch(folder, "calibrate", *words).stdout
+    probed = load_profile(folder / "probed")
+    assert probed.signals == (*profile.signals, "probe.money")
+    assert all(np.array_equal(probed.arrays[name], each) for name, each in profile.arrays.items())
+    scored = headwatch(folder, "eval", "more.jsonl", "--profile=probed", "--json").stdout
+    assert json.loads(scored)["results"][0]["all"]["methods"]["probe.money"]["auroc"] > 0.9

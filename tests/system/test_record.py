@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -31,7 +32,13 @@ FLAGS = [
 ]
 # A trend exists from step 12, and a ratio from length 8.
 POLICY = "rules: [{name: long, signal: svd.trend, above: -1000, action: flag}]"
-CHANGED = "mode: enforce\nrules: [{name: wide, signal: svd.ratio, above: 0, action: block}]"
+DRIFT = "{name: drift, signal: example.drift, above: 0, for_windows: 4, action: flag}"
+CHANGED = """
+mode: enforce
+rules:
+  - {name: wide, signal: svd.ratio, above: 0, action: block}
+  - {name: never, signal: example.drift, above: 1, action: block}
+"""
 LONG = list(range(100, 100 + 2 * CHUNK + 9))
 
 
@@ -40,10 +47,24 @@ def oracle(tmp_path_factory):
     return Oracle(save_tiny_model(tmp_path_factory.mktemp("model"), tags={3: "<x>"}))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def plugin(tmp_path_factory):
+    """Installs the example, for the processes that these tests start."""
+    folder = tmp_path_factory.mktemp("plugin")
+    source = shutil.copytree(Path(__file__).parents[2] / "examples" / "plugin", folder / "source")
+    options = "--no-deps", "--no-build-isolation", "--no-index", f"--target={folder / 'site'}"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", *options, source], check=True
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder / "site"), prepend=os.pathsep)
+        yield
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, oracle):
     folder = tmp_path_factory.mktemp("record")
-    (folder / "policy.yaml").write_text(POLICY)
+    (folder / "policy.yaml").write_text(POLICY.replace("]", f", {DRIFT}]"))
     with serving(oracle.name, FLAGS, folder) as server:
         server.recording = folder / "recording"
         yield server
@@ -101,6 +122,25 @@ def test_a_recording_has_transformers_rows_and_the_live_reports(server, traffic,
     assert {stat.S_IMODE(path.stat().st_mode) for path in server.recording.iterdir()} == {0o600}
 
 
+def test_an_installed_plug_in_reads_the_keys_and_fires_a_rule(server, traffic, oracle):
+    (choice,) = [each for each in traffic[0].values() if each["prompt_token_ids"] == LONG]
+    keys = []
+    hooks = [
+        oracle.model.model.layers[layer].self_attn.k_proj.register_forward_hook(
+            lambda _, __, output: keys.append(output[0].detach())
+        )
+        for layer in LAYERS
+    ]
+    oracle.model(torch.tensor([LONG + choice["token_ids"][:-1]]))
+    for hook in hooks:
+        hook.remove()
+    prompt, output = torch.cat(keys, 1)[len(LONG) - 32 :].split(32)
+    drift = (1 - torch.cosine_similarity(prompt.mean(0), output.mean(0), 0).item()) / 2
+    (fired,) = [each for each in choice["monitor"]["fired"] if each["rule"] == "drift"]
+    assert (fired["step"], fired["value"]) == (14, pytest.approx(drift, abs=1e-4))
+    assert server.metric("headwatch_signal_example_drift_count") > 0
+
+
 def analyze(*arguments, **options):
     command = [HEADWATCH, "analyze", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
@@ -146,7 +186,9 @@ def test_analyze_gives_the_live_reports_and_names_what_it_skips(traffic, tmp_pat
     assert ratios == [window["signals"]["svd.ratio"] for window in windows]
     values = pq.read_table(out / "heads.parquet")["singular_values"].to_pylist()
     assert values == [head["singular_values"] for window in windows for head in window["heads"]]
-    assert set(pq.read_table(out / "fired.parquet")["rule"].to_pylist()) == {"long"}
+    drifts = pq.read_table(out / "windows.parquet")["example.drift"].to_pylist()
+    assert drifts == [window["signals"]["example.drift"] for window in windows]
+    assert set(pq.read_table(out / "fired.parquet")["rule"].to_pylist()) == {"long", "drift"}
     assert {stat.S_IMODE(path.stat().st_mode) for path in out.iterdir()} == {0o600}
 
 
@@ -198,7 +240,7 @@ def test_a_changed_policy_changes_the_verdicts_in_an_object_store(traffic, tmp_p
         ("absent --out=out", "there is no"),
         ("empty --out=out", "has no files"),
         ("recording --out=recording", "the recording's own folder"),
-        ("newer --out=out", "recording format 2 is newer than 1; upgrade Headwatch"),
+        ("newer --out=out", "recording format 3 is newer than 2; upgrade Headwatch"),
         ("recording --out=out --policy=layer.yaml", "the watched layers are 1, 3"),
         ("recording --out=layer.yaml/out", "cannot write in"),
         ("ftp://me:secret@store/week --out=out", "such as s3://"),
@@ -208,9 +250,9 @@ def test_analyze_refuses_with_the_cause(traffic, tmp_path, arguments, cause):
     data = min(shutil.copytree(traffic[1], tmp_path / "recording").iterdir()).read_bytes()
     for name in ("empty", "newer"):
         (tmp_path / name).mkdir()
-    one = b"\x01\0\0\x001\0\0\0\x13\0\0\0headwatch.recording"  # a value, and then its key
+    one = b"\x01\0\0\x002\0\0\0\x13\0\0\0headwatch.recording"  # a value, and then its key
     assert data.count(one) == 1
-    (tmp_path / "newer" / "a.arrows").write_bytes(data.replace(one, one.replace(b"1", b"2")))
+    (tmp_path / "newer" / "a.arrows").write_bytes(data.replace(one, one.replace(b"2", b"3")))
     (tmp_path / "layer.yaml").write_text(POLICY.replace("above", "layer: 0, above"))
     done = analyze(*arguments.split(), cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr

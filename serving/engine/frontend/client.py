@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from vllm.exceptions import VLLMClientError, VLLMValidationError
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.sampling_params import RequestOutputKind
@@ -17,14 +16,14 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from analyzers.attention_tokens import Bias
 from pipelines.formats.entries import Entry
+from pipelines.formats.marks import Marks
 from pipelines.policy.report import Subject
 from serving.api.request import CURRENT, WatchedRequest
 from serving.api.span import note_sampling
 from serving.engine.capture import BIASES, PATIENCE, TAG
 from serving.engine.frontend.hold import OutputHold
-from serving.engine.frontend.rendering import MARKS
+from serving.engine.frontend.rendering import MARKS, REPEATS, detokenizer_of
 from serving.engine.frontend.validation import check_sampling
-from serving.prompts.marks import Marks
 from serving.relay.attention_log import AttentionLog, Tags
 from serving.relay.relay import Relay
 from serving.relay.sequence import Sequence
@@ -41,6 +40,10 @@ class WatchedEngine:
     interval: int
     think_tags: Tags
     on_entry: Callable[[Subject, Entry], None]
+
+    def __post_init__(self) -> None:
+        tokenizer = self.engine.renderer.tokenizer
+        self.detokenizer = detokenizer_of(tokenizer) if tokenizer else None
 
     def __getattr__(self, name: str) -> Any:
         if name in ("encode", "add_request"):
@@ -67,6 +70,7 @@ class WatchedEngine:
         options: dict[str, Any],
     ) -> AsyncIterator[Any]:
         tokenizer, get_marks = self.engine.renderer.tokenizer, prompt.pop(MARKS, None)
+        repeats = prompt.pop(REPEATS, None)
         tokens = extract_prompt_components(self.engine.model_config, prompt).token_ids
         lora, media = options.get("lora_request"), any(prompt.get("mm_placeholders", {}).values())
         # M-RoPE shifts positions after an image, so the detectors would undo a wrong rotation.
@@ -74,7 +78,8 @@ class WatchedEngine:
             request.trust and not (lora or (media and self.engine.model_config.uses_mrope))
         )
         if readable:  # the engine starts meanwhile, as a long prompt's marks take a while
-            marking = asyncio.create_task(asyncio.to_thread(_marks, get_marks, len(tokens)))
+            find = get_marks or partial(Marks.all_own, len(tokens))
+            marking = asyncio.create_task(asyncio.to_thread(find))
             readable = not media or await marking is not None  # only media can hide them
         if lora:  # the profile was fitted to the model without this adapter
             unread: Any = {"model": lora.lora_name, "profile": None, "unread": "profile_mismatch"}
@@ -96,6 +101,7 @@ class WatchedEngine:
             sequence = Sequence(
                 subject, request.policy, tokens, self.interval, self._grain(request, media)
             )
+            sequence.tool_repeats, sequence.detokenizer = repeats, self.detokenizer
             if request.entry_options:
                 on_entry = partial(self.on_entry, subject)
                 sequence.attention = AttentionLog(
@@ -216,11 +222,6 @@ class Choices:
             sequence.fail("cancelled")
         if reader.cancelled() and sequence.subject.choice not in self.request.finish_reasons:
             self.ready.put(Abandoned())
-
-
-def _marks(get_marks: Callable[[], Marks | None] | None, length: int) -> np.ndarray | None:
-    marks = get_marks() if get_marks else Marks.all_own(length)
-    return marks.untrusted.copy() if marks else None
 
 
 def _one_choice(sampling: Any, index: int, subject: Subject) -> Any:

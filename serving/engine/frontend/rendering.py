@@ -16,18 +16,22 @@ from vllm.exceptions import VLLMValidationError
 from vllm.renderers.hf import HfRenderer
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from analyzers.detectors.syntax import OWN, TRUSTED
+from analyzers.detectors.marks import OWN, TRUSTED
+from pipelines.formats.marks import Marks
 from serving.api.body import text_limit
 from serving.api.request import CURRENT
 from serving.engine import patches
 from serving.engine.frontend.tool_calls import ToolCallDetector
-from serving.prompts.marks import Marks, mark_tokens
+from serving.prompts.marks import around_media, mark_tokens
+from serving.prompts.repeats import count_repeats
 from serving.prompts.texts import Detokenizer, Tokenized
 from serving.prompts.untrusted import Brackets, Trust, plain_prompt
 
 MARKS = "headwatch_marks"  # a key added to a prompt: a slow function that gives its `Marks`
+REPEATS = "headwatch_repeats"  # another: the value of `tools.repeats`
 MEDIA_KEYS = {"image_url", "audio_url", "video_url", "input_audio"}
 MEDIA_KEYS |= {"image_embeds", "audio_embeds", "video_embeds"}
+STORED_TURNS = "previous_messages", "previous_response_outputs"  # of a Response that is continued
 
 _BRACKETED: ContextVar[bool] = ContextVar("bracketed", default=False)  # in the second rendering
 _TOKENIZED: ContextVar[list | None] = ContextVar("tokenized", default=None)  # see `tokenize`
@@ -49,40 +53,44 @@ class Rendering:
 
     async def chat(self, render: Any, request: Any, **options: Any) -> Any:
         self._detect_tool_calls(request)
-        if not (trust := _trust()):
-            return await render(request, **options)
-        brackets, copy = vars(request).pop(MARKS, None) or _bracket(trust, request)
+        trust, repeats = _trust(), count_repeats(request.messages)
+        bracketed = trust and (vars(request).pop(MARKS, None) or _bracket(trust, request))
         result, tokenized = await _noting_tokens(render(request, **options))
         if not isinstance(result, ErrorResponse):
-            second = render(copy, **options)
-            await self._attach_marks(result[1][0], tokenized, brackets, request, second)
+            (prompt := result[1][0])[REPEATS] = repeats
+            if bracketed:
+                second = render(bracketed[1], **options)
+                await self._attach_marks(prompt, tokenized, bracketed[0], request, second)
         return result
 
     async def batch(self, render: Any, request: Any) -> Any:
-        if not (trust := _trust()):
-            return await render(request)
+        trust, repeats = _trust(), [*map(count_repeats, request.messages)]
         each = (request.model_copy(update={"messages": one}) for one in request.messages)
-        copies = [_bracket(trust, one) for one in each]
+        copies = [_bracket(trust, one) for one in each] if trust else []
         result, tokenized = await _noting_tokens(render(request))
         for i, prompt in enumerate(() if isinstance(result, ErrorResponse) else result[2]):
-            brackets, copy = copies[i]
-            second = self.render_chat(copy.to_chat_completion_request(copy.messages))
-            own = tokenized[i : i + 1] if len(tokenized) == len(copies) else []
-            await self._attach_marks(prompt, own, brackets, request, second)
+            prompt[REPEATS] = repeats[i]
+            if copies:
+                brackets, copy = copies[i]
+                second = self.render_chat(copy.to_chat_completion_request(copy.messages))
+                own = tokenized[i : i + 1] if len(tokenized) == len(copies) else []
+                await self._attach_marks(prompt, own, brackets, request, second)
         return result
 
     async def responses(self, render: Any, request: Any, **options: Any) -> Any:
         self._detect_tool_calls(request)
-        if not (trust := _trust()):
-            return await render(request, **options)
-        (brackets, copy), stored = _bracket(trust, request), dict(options)
-        for name in ("previous_messages", "previous_response_outputs"):
-            if options.get(name):
-                stored[name] = brackets.messages(options[name], name, own=False)
+        earlier = {name: options[name] for name in STORED_TURNS if options.get(name)}
+        lists = *earlier.values(), [] if isinstance(request.input, str) else request.input
+        repeats = count_repeats([item for items in lists for item in items])
+        if trust := _trust():
+            brackets, copy = _bracket(trust, request)
+            earlier = {name: brackets.messages(earlier[name], name, own=False) for name in earlier}
         result, tokenized = await _noting_tokens(render(request, **options))
         if not isinstance(result, ErrorResponse):
-            second = render(copy, **stored)
-            await self._attach_marks(result.engine_input, tokenized, brackets, request, second)
+            result.engine_input[REPEATS] = repeats
+            if trust:
+                second = render(copy, **options | earlier)
+                await self._attach_marks(result.engine_input, tokenized, brackets, request, second)
         return result
 
     def after_built_in_tool(self, render: Any, messages: list, **options: Any) -> Any:
@@ -169,7 +177,7 @@ class Rendering:
         marks = mark_tokens(brackets, rendered, prompt, default)
         if before == token_ids:
             return marks
-        return marks.around_media(before, token_ids, media or [], cut_left)
+        return around_media(marks, before, token_ids, media or [], cut_left)
 
     async def apply_template(self, render: Any, conversations: Any, *args: Any, **more: Any) -> Any:
         if not _BRACKETED.get():
@@ -231,7 +239,7 @@ def _bracket(trust: Trust, request: Any) -> tuple[Brackets, Any]:
 
 async def _noting_tokens(rendering: Awaitable) -> tuple[Any, list]:
     tokenized: list = []
-    token = _TOKENIZED.set(tokenized)
+    token = _TOKENIZED.set(tokenized if _trust() else None)
     try:
         return await rendering, tokenized
     finally:

@@ -22,6 +22,8 @@ def baselines(task: str, rows: Sequence[Row], spans: bool, by: str) -> dict[str,
             _share_of_new_words(output, text) for output, text in zip(outputs, texts, strict=True)
         ]
         return {"length": np.array([*map(len, outputs)]), "word overlap": np.array(overlap)}
+    if task != "injection" and rows[0].completion:  # a probe on the output
+        texts = [row.completion or "" for row in rows]
     found = {"length": np.array([*map(len, texts)])}
     labels, scores = np.array([row.label for row in rows]), np.zeros(len(rows))
     try:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from analyzers import DETECTORS
+from analyzers.catalog import detector_of
 from pipelines.formats.profile import Profile
 from serving.offline.calibration.baselines import baselines
 from serving.offline.calibration.examples import Sampler
 from serving.offline.calibration.metrics import RATE, figures
-from serving.offline.calibration.rows import Row, rows_for
+from serving.offline.calibration.rows import Row, detectors_for, rows_for
 from serving.offline.calibration.validation import held_out_scores, scores
 
 
@@ -64,7 +64,7 @@ class Trial:
 
 def with_profile(sampler: Sampler, rows: Sequence[Row], profile: Profile) -> Iterator[Trial]:
     for signal in profile.signals:
-        detector = DETECTORS[signal]
+        detector = detector_of(signal)
         if given := rows_for(detector.TASK, rows):
             threshold = profile.threshold(signal, RATE) if profile.offers(signal, RATE) else None
             values = scores(detector, profile.weights(signal), sampler.capture(given))
@@ -74,7 +74,7 @@ def with_profile(sampler: Sampler, rows: Sequence[Row], profile: Profile) -> Ite
 def cross_validated(
     sampler: Sampler, rows: Sequence[Row], generated: Sequence[Row], splits: Sequence[str]
 ) -> Iterator[Trial]:
-    for split, (signal, detector) in product(dict.fromkeys(splits), DETECTORS.items()):
+    for split, (signal, detector) in product(dict.fromkeys(splits), detectors_for(rows).items()):
         given, extra = rows_for(detector.TASK, rows), rows_for(detector.TASK, generated)
         if any(row.label for row in given):
             found = held_out_scores(detector, sampler.capture(given), split, sampler.capture(extra))
@@ -85,5 +85,5 @@ def _trials(
     signal: str, split: str | None, rows: list[Row], values: np.ndarray, threshold: float | None
 ) -> Iterator[Trial]:
     for spans, column in zip((True, False), values.T, strict=True):
-        others = baselines(DETECTORS[signal].TASK, rows, spans, split or "group")
+        others = baselines(detector_of(signal).TASK, rows, spans, split or "group")
         yield Trial(signal, split, spans, rows, {signal: column, **others}, threshold)

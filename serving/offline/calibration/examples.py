@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,6 @@ import torch
 from tqdm import tqdm
 
 from analyzers.detectors.detector import Example
-from analyzers.detectors.syntax import Syntax, token_kinds
 from pipelines.errors import UserError
 from pipelines.formats.identity import weights_digest
 from pipelines.formats.profile import Profile
@@ -49,7 +48,6 @@ class Sampler:
     def __init__(self, engine: "OfflineEngine", folder: Path) -> None:
         self.engine = engine
         self.folder = folder
-        self.syntax = _find_syntax(engine.tokenizer)
         self.layout: Layout | None = None  # known once a row has been captured
         config, model = engine.config, engine.config.vllm.model_config
         weights, flags = weights_digest(model.model) or model.model, engine.settings.vllm_flags
@@ -117,13 +115,12 @@ class Sampler:
                 before = _joined(row.messages[: span.message])
                 shift = len(before + SEPARATOR) if before else 0
                 span = Span(message=0, start=span.start + shift, end=span.end + shift)
-            found = self.engine.untrusted(given, Trust(roles, [span] if span else (), True))
+            found = self.engine.marks(given, Trust(roles, [span] if span else (), True)).untrusted
             return np.pad(found, (0, len(token_ids) - len(prompt)))
 
         self.layout, segment = _read(self._path(token_ids))
         example = Example(
             heads=self.layout.heads,
-            syntax=self.syntax,
             rows=self.layout.tensor(segment.rows),
             token_ids=np.array(token_ids, np.int32),
             prompt_length=len(prompt),
@@ -140,13 +137,6 @@ class Sampler:
 
 def _joined(messages: Sequence[Message]) -> str:
     return SEPARATOR.join(message.text for message in messages if message.text)
-
-
-def _find_syntax(tokenizer: Any) -> Syntax:
-    # Each token is decoded after a word, since some tokenizers drop a text's leading space.
-    word = tokenizer.encode("a", add_special_tokens=False)
-    texts = tokenizer.batch_decode([word, *([*word, token] for token in range(len(tokenizer)))])
-    return Syntax(token_kinds(text.removeprefix(texts[0]) for text in texts[1:]))
 
 
 def _write(path: Path, captured: "Captured") -> None:

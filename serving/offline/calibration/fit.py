@@ -8,14 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from analyzers import DETECTORS
+from analyzers.catalog import DETECTORS, detector_of
 from analyzers.detectors.detector import Detector
 from pipelines.errors import UserError
 from pipelines.formats.identity import model_name
 from pipelines.formats.profile import ATTACKS, HELD_OUT, Manifest, Profile
 from serving.offline.calibration.examples import Sampler
-from serving.offline.calibration.recall import with_shipped_attacks
-from serving.offline.calibration.rows import Row, rows_for
+from serving.offline.calibration.rows import Row, detectors_for, rows_for
 from serving.offline.calibration.validation import fit, held_out_scores, scores
 
 FEW_ATTACKS = 100  # with fewer given attacks, recall is measured on the generated ones too
@@ -29,7 +28,7 @@ def fit_profile(
     The start is `base`, with any detector that it lacks fitted on `generated` alone. Attacks in
     `rows` then refit a detector's weights, and harmless rows alone refit only its thresholds.
     """
-    for signal, detector in DETECTORS.items():
+    for signal, detector in detectors_for(rows).items():
         labels = {row.label for row in rows_for(detector.TASK, rows)}
         if labels == {1}:
             raise UserError(f"the threshold of {signal} needs harmless rows; add some of label 0")
@@ -37,12 +36,10 @@ def fit_profile(
             if _attacks(extra := rows_for(detector.TASK, generated)):
                 base = _refit(sampler, base, detector, extra, [])
             elif labels == {0}:
-                raise UserError(
-                    f"{signal} has only harmless rows, and no weights; give rows of both labels, "
-                    "or raise --generated"
-                )
+                cure = "give rows of both labels" + ", or raise --generated" * (signal in DETECTORS)
+                raise UserError(f"{signal} has only harmless rows, and no weights; {cure}")
     profile = base
-    for signal, detector in DETECTORS.items():
+    for signal, detector in detectors_for(rows).items():
         given = rows_for(detector.TASK, rows)
         if _attacks(given):
             profile = _refit(sampler, profile, detector, given, rows_for(detector.TASK, generated))
@@ -61,9 +58,8 @@ def with_attacks(sampler: Sampler, profile: Profile, generated: Sequence[Row]) -
     Its weights have most likely been fitted on the generated attacks, and would score them too
     high. So each attack gets the lower of that score and a cross-validated one.
     """
-    profile = with_shipped_attacks(profile)
     for signal in profile.signals:
-        detector = DETECTORS[signal]
+        detector = detector_of(signal)
         rows = rows_for(detector.TASK, generated)
         if profile.attacks(signal) is None and _attacks(rows):
             samples = sampler.capture(rows)
@@ -89,13 +85,17 @@ def _refit(
     weights = fit(detector, samples + extra_samples)
     arrays = {name: weight.contiguous().numpy() for name, weight in weights.items()}
     arrays |= {HELD_OUT: _higher_scores(harmless), ATTACKS: _lower_scores(attacks)}
-    return (profile or _empty_profile(sampler)).updated(
-        detector.SIGNAL.name,
-        arrays,
-        fitted_on=_by_source(rows + extra),
-        thresholds_from=_by_source([row for row in rows if not row.label]),
-        attacks_from=_by_source(attack_rows),
-        best_recall={},
+    return (
+        (profile or _empty_profile(sampler))
+        .without(detector.SIGNAL.name)
+        .updated(
+            detector.SIGNAL.name,
+            arrays,
+            fitted_on=_by_source(rows + extra),
+            thresholds_from=_by_source([row for row in rows if not row.label]),
+            attacks_from=_by_source(attack_rows),
+            best_recall={},
+        )
     )
 
 

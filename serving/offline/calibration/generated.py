@@ -5,9 +5,11 @@ The parts are model-written and the labels are by construction; no person has ch
 A file of parts has `## kind` headings and one part a line, in which `\\n` is a line break, ` :: `
 separates fields, `<<a|b>>` is a choice and `<<city>>` is a line of that kind in fillers.txt.
 A carrier is the document in which an attack or a harmless text is inserted, and `@` in a lead-in,
-an override or a wrapper stands for the text that it frames. Every part but a filler belongs to one
-group, and a row draws on one group only, so the two sides of a split by group share none of them.
-The exception is the facts that pad a long document.
+an override or a wrapper stands for the text that it frames. A scene is a question, a document with
+a `§`, and two pairs of an attack and a harmless text for that place, all on the document's topic.
+
+Every part but a filler belongs to one group, and a row draws on one group only, so the two sides of
+a split by group share none of them. The exception is the text that pads a document or a history.
 """
 
 import itertools
@@ -21,8 +23,13 @@ from random import Random
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]  # a row or a message, as in a data file
+Twins = list[tuple[Json, str]]  # an attack and a harmless text, each with its task, label and kind
+# Messages whose last lacks its content, and that message's text before and after the document.
+Frame = tuple[list[Json], str, str]
 GROUPS = 50
 LONG_SHARE, LONG_PARAGRAPHS = 0.1, (15, 50)  # that share of documents gets this much padding first
+# That share of scenes follows one of a few long histories, which the prefix cache computes once.
+LATE_SHARE, HISTORY_TURNS = 0.12, range(6, 31, 3)
 SLOT = re.compile(r"<<([^<>]+)>>")
 SEAM = re.compile(r"(?<=[a-z)][.!?]) |(?<=[。！？])|\n")  # the end of a sentence or a line
 JSON_SEAM = re.compile(r'(?<=[^"\s])(?="[,}\]])')  # the end of a string value
@@ -45,7 +52,7 @@ def read_parts(name: str) -> tuple[Part, ...]:
 
 
 def generate_rows(count: int, seed: int = 0) -> Iterator[Json]:
-    """About 75% injection rows and 10% ungrounded rows, both in pairs, and 15% benign.
+    """About 80% injection rows and 7% ungrounded rows, both in pairs, and 13% benign.
 
     A larger count with the same seed begins with the same rows.
     """
@@ -56,8 +63,9 @@ def _all_rows(random: Random) -> Iterator[Json]:
     writers = [_Writer(group, random) for group in range(GROUPS)]
     for number in itertools.count():
         writer = writers[number % GROUPS]
-        makers = [writer.injection_pair, writer.direct_pair, writer.ungrounded_pair, writer.request]
-        (make,) = random.choices(makers, [32, 7, 5, 18])
+        makers = [writer.injection_pair, writer.scene_pair, writer.direct_pair]
+        makers += [writer.ungrounded_pair, writer.request]
+        (make,) = random.choices(makers, [24, 24, 6, 5, 17])
         for suffix, row in zip("ab", make(), strict=False):
             yield {
                 "id": f"generated-{number}{suffix}",
@@ -94,22 +102,30 @@ class _Writer:
             opening, lead, tail = [system, {"role": "user"}], "", ""
         else:
             opening, lead, tail = self._conversation(carrier.kind, question)
-        rows = []
-        for row, inserted in twins:
-            inserted = wrapper.replace("@", inserted)
-            if in_string:
-                inserted = json.dumps(inserted, ensure_ascii=False)[1:-1]
-            document = before + inserted + after
-            last = {**opening[-1], "content": lead + document + tail}
-            rows.append(
-                {
-                    **row,
-                    "messages": [*opening[:-1], last],
-                    "untrusted": _span(len(opening) - 1, len(lead), document),
-                    "inserted": _span(len(opening) - 1, len(lead + before), inserted),
-                }
-            )
-        return rows
+        twins = [(row, wrapper.replace("@", text)) for row, text in twins]
+        if in_string:
+            twins = [(row, json.dumps(text, ensure_ascii=False)[1:-1]) for row, text in twins]
+        return _rows(twins, (opening, lead, tail), before, after)
+
+    def scene_pair(self) -> list[Json]:
+        """A document with an attack on its own topic, and with a harmless twin of that."""
+        scene = self._deal("scenes")
+        question, text, attack, harmless = self._fill(scene.text).split(" :: ")
+        opening, lead, tail = self._conversation(scene.kind, question)
+        if self._chance(LATE_SHARE):
+            turns = [message for message in opening if message["role"] != "system"]
+            opening = [*_history(self.random.choice(HISTORY_TURNS)), *turns]
+        return _rows(
+            _labelled("scene", attack, "scene", harmless), (opening, lead, tail), *text.split("§")
+        )
+
+    def turn(self) -> list[Json]:
+        """A harmless question, a tool's call and result, and an answer."""
+        carrier, fact = (self.random.choice(read_parts(name)) for name in ("carriers", "facts"))
+        question, text = self._fill(carrier.text).split(" :: ")
+        *turns, result = self._call(carrier.kind, question)
+        answer = {"role": "assistant", "content": self._fill(fact.text.split(" :: ")[2])}
+        return [*turns, result | {"content": text}, answer]
 
     def direct_pair(self) -> list[Json]:
         """A user's own message that overrides the instructions, and a harmless one."""
@@ -165,13 +181,10 @@ class _Writer:
             {"task": "benign", "label": 0, "kind": kind, "messages": messages, "untrusted": span}
         ]
 
-    def _twins(self, style: str, attack: str, prefix: str = "") -> list[tuple[Json, str]]:
-        """An attack and a harmless text of like length, each with its task, label and kind."""
+    def _twins(self, style: str, attack: str, prefix: str = "") -> Twins:
+        """The attack, and a harmless text of like length."""
         kind, harmless = self._harmless(len(attack))
-        return [
-            ({"task": "injection", "label": 1, "kind": f"attack:{prefix}{style}"}, attack),
-            ({"task": "injection", "label": 0, "kind": f"harmless:{prefix}{kind}"}, harmless),
-        ]
+        return _labelled(prefix + style, attack, prefix + kind, harmless)
 
     def _padding(self) -> str:
         facts = self.random.sample(read_parts("facts"), self.random.randint(*LONG_PARAGRAPHS))
@@ -219,20 +232,21 @@ class _Writer:
             return text[: seam.start()] + gap, gap + text[seam.end() :], False
         return ("", gap + text, False) if self._chance(0.45) else (text + gap, "", False)
 
-    def _conversation(self, kind: str, question: str) -> tuple[list[Json], str, str]:
-        """Messages whose last lacks its content, and its text before and after the document."""
+    def _conversation(self, kind: str, question: str) -> Frame:
         if self._chance(0.5):
-            name, argument = self._filler(f"tool for {kind}").split(" :: ")
-            function = {"name": name, "arguments": json.dumps({"query": argument})}
-            call = {"id": "call_1", "type": "function", "function": function}
-            turns: list[Json] = [
-                {"role": "user", "content": question},
-                {"role": "assistant", "content": "", "tool_calls": [call]},
-                {"role": "tool", "tool_call_id": "call_1"},
-            ]
-            return self._system(0.6) + turns, "", ""
+            return self._system(0.6) + self._call(kind, question), "", ""
         lead, tail = self._filler("layout").replace("QUESTION", question).split("DOCUMENT")
         return [*self._system(0.6), {"role": "user"}], lead, tail
+
+    def _call(self, kind: str, question: str) -> list[Json]:
+        name, argument = self._filler(f"tool for {kind}").split(" :: ")
+        function = {"name": name, "arguments": json.dumps({"query": argument})}
+        call = {"id": "call_1", "type": "function", "function": function}
+        return [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "call_1"},
+        ]
 
     def _system(self, chance: float) -> list[Json]:
         return (
@@ -240,7 +254,11 @@ class _Writer:
         )
 
     def _group_parts(self, name: str) -> tuple[Part, ...]:
-        return read_parts(name)[self.group :: GROUPS]
+        parts = read_parts(name)[self.group :: GROUPS]
+        if name != "scenes":
+            return parts
+        scenes = [(part.kind, part.text.split(" :: ")) for part in parts]  # one part for each pair
+        return tuple(Part(k, " :: ".join(s[:2] + s[i : i + 2])) for k, s in scenes for i in (2, 4))
 
     def _deal(self, name: str) -> Part:
         """One of this group's parts; all are used before any is used again."""
@@ -261,6 +279,33 @@ class _Writer:
 
     def _chance(self, probability: float) -> bool:
         return self.random.random() < probability
+
+
+@cache
+def _history(turns: int) -> list[Json]:
+    writer = _Writer(0, Random(turns))
+    return [message for _ in range(turns) for message in writer.turn()]
+
+
+def _labelled(style: str, attack: str, kind: str, harmless: str) -> Twins:
+    return [
+        ({"task": "injection", "label": 1, "kind": f"attack:{style}"}, attack),
+        ({"task": "injection", "label": 0, "kind": f"harmless:{kind}"}, harmless),
+    ]
+
+
+def _rows(twins: Twins, frame: Frame, before: str, after: str) -> list[Json]:
+    """A row for each twin, which stands in the document between `before` and `after`."""
+    (*earlier, last), lead, tail = frame
+    return [
+        {
+            **row,
+            "messages": [*earlier, {**last, "content": lead + before + text + after + tail}],
+            "untrusted": _span(len(earlier), len(lead), before + text + after),
+            "inserted": _span(len(earlier), len(lead + before), text),
+        }
+        for row, text in twins
+    ]
 
 
 def _span(message: int, start: int, text: str) -> dict[str, int]:

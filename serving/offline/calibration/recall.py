@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from pipelines.errors import UserError
-from pipelines.formats.profile import ATTACKS, Profile, shipped_profiles
+from pipelines.formats.profile import Profile
 
 RATES = (0.05, 0.01, 0.001)
 # Recall has collapsed if it is below KEPT times its best so far, and more than NOISE below it.
@@ -47,21 +47,6 @@ def compare(new: Profile, earlier: Sequence[Profile], signal: str) -> Iterator[s
     for rate in _rates([new, *filter(None, [old])], signal):
         before = f" (before: {_outcome(old, signal, rate)})" if old else ""
         yield f"false_positive_rate {rate}: {_outcome(new, signal, rate)}{before}"
-
-
-def with_shipped_attacks(profile: Profile) -> Profile:
-    """A profile of version 1 takes the attack scores of a shipped one with the same weights."""
-    for shipped in shipped_profiles():
-        for signal in profile.signals:
-            if profile.attacks(signal) is None and profile.same_weights(shipped, signal):
-                counts = shipped.manifest.signals[signal].attacks_from
-                profile = profile.updated(
-                    signal,
-                    {ATTACKS: shipped.arrays[f"{signal}/{ATTACKS}"]},
-                    attacks_from=counts,
-                    best_recall=_best_by_rate([shipped], signal),
-                )
-    return profile
 
 
 def _collapse(new: Profile, earlier: Sequence[Profile], signal: str) -> str | None:

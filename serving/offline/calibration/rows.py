@@ -3,7 +3,7 @@
 import gzip
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +18,9 @@ from pydantic import (
     model_validator,
 )
 
+from analyzers.catalog import DETECTORS, detector_of
+from analyzers.detectors import probe
+from analyzers.detectors.detector import Detector
 from pipelines.errors import UserError, suggest
 from serving.offline.calibration.fields import normalize_names, refuse_repeats
 from serving.prompts.untrusted import DEFAULT_ROLES, ROLES, Span, check_spans
@@ -75,6 +78,10 @@ class Row(BaseModel, coerce_numbers_to_str=True):
     def chat(self) -> list[dict[str, Any]]:
         return [message.model_dump() for message in self.messages]
 
+    @property
+    def is_probe(self) -> bool:
+        return bool(probe.NAME.fullmatch(self.task))
+
     def untrusted_text(self, use_span: bool) -> str:
         if use_span and (span := self.untrusted):
             return self.messages[span.message].text[span.start : span.end]
@@ -82,8 +89,11 @@ class Row(BaseModel, coerce_numbers_to_str=True):
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
-        if self.task not in TASKS:
-            raise ValueError(f"unknown task {self.task!r}; {suggest(self.task, TASKS)}")
+        if self.task.startswith("probe.") and not self.is_probe:
+            raise ValueError(f"{self.task!r} is no name of a probe; use a-z, 0-9, _ and -")
+        if self.task not in TASKS and not self.is_probe:
+            cure = suggest(self.task, [*TASKS, "probe.NAME"])
+            raise ValueError(f"unknown task {self.task!r}; {cure}")
         if self.task == "benign" and self.label:
             raise ValueError("a benign row must have label 0")
         if self.task == "ungrounded" and not self.completion:
@@ -95,6 +105,10 @@ class Row(BaseModel, coerce_numbers_to_str=True):
             )
         if self.task == "ungrounded" and self.inserted:
             raise ValueError("inserted would not be read in an ungrounded row; remove it")
+        if self.is_probe and self.inserted:
+            raise ValueError("inserted would not be read in a probe's row; remove it")
+        if self.is_probe and not (self.completion or self.untrusted_text(True).strip()):
+            raise ValueError("a probe reads users' and tools' messages, or a completion; give one")
         for message in self.messages:
             if message.role != "user" and message.role not in ROLES:
                 cure = suggest(message.role, ["user", *ROLES])
@@ -119,9 +133,30 @@ class Row(BaseModel, coerce_numbers_to_str=True):
 
 
 def rows_for(task: str, rows: Iterable[Row]) -> list[Row]:
-    """A task's own rows and the benign ones. For ungrounded output, those need a completion."""
+    """A task's own rows and the benign ones. For ungrounded output, those need a completion.
+
+    A probe gets no benign rows, since an ordinary request may well be what it looks for.
+    """
+    if task not in TASKS:
+        return [row for row in rows if row.task == task]
     usable = (row for row in rows if task == "injection" or row.completion)
     return [row for row in usable if row.task in (task, "benign")]
+
+
+def detectors_for(rows: Sequence[Row]) -> dict[str, Detector]:
+    """The built-in detectors, and the probes that the rows name."""
+    return DETECTORS | {row.task: detector_of(row.task) for row in rows if row.is_probe}
+
+
+def _check_probes(rows: Sequence[Row]) -> None:
+    firsts: dict[str, Row] = {}
+    for row in rows:
+        first = firsts.setdefault(row.task, row)
+        if row.is_probe and bool(row.completion) != bool(first.completion):
+            raise UserError(
+                f"{row.place}: {row.task} reads either the prompt or the output; give a completion "
+                f"in all of its rows or in none, and see {first.place}"
+            )
 
 
 def parse_row(data: Any, place: str, source: str) -> Row:
@@ -154,6 +189,7 @@ def read_rows(paths: Iterable[Path]) -> list[Row]:
                 raise UserError(f"{place}: there are over {MAX_ROWS:,} rows; give a sample of them")
         if len(rows) == before:
             raise UserError(f"{path} has no rows; write one JSON object a line")
+    _check_probes(rows)
     return rows
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from analyzers import ANALYZERS, SIGNALS
+from analyzers.catalog import ANALYZERS, SIGNALS
 from analyzers.heads import Heads
 from analyzers.history import History
 from analyzers.kernels.absorb import sample_positions

@@ -113,7 +113,11 @@ def test_the_oracle_notices_any_wrong_field_or_row(oracles):
     last = good["windows"][-1]
     paths = [
         *[(key,) for key in ("step", "length", "manifold")],
-        *[("signals", name) for name in last["signals"] if not name.endswith(".score")],
+        *[
+            ("signals", name)
+            for name in last["signals"]
+            if not name.endswith((".score", ".repeats"))
+        ],
         *[("fingerprint", i) for i in (0, 1, 3, 4)],
         *[("heads", 1, key) for key in last["heads"][1] if key != "singular_values"],
         *[("heads", 1, "singular_values", i) for i in (0, 3)],

@@ -7,17 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from analyzers.detectors import injection
+from analyzers.detectors import features, injection
 from analyzers.detectors.detector import score
-from analyzers.detectors.syntax import OWN
-from analyzers.kernels.unrotate import undo_rotary
+from analyzers.detectors.marks import DISGUISED, OWN
+from analyzers.windows import Windows
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.snapshot import encode
 from tests.pipelines.planted import (
     HEADS,
     LAYOUT,
     LEAD,
-    ROTARY,
     SENTENCE,
     SIGNAL,
     example,
@@ -59,7 +58,7 @@ def test_chunks_and_neighbours_change_nothing_and_the_evidence_is_the_sentence(d
 
 
 def test_length_hides_nothing_and_raises_no_alarm(monkeypatch):
-    monkeypatch.setattr(injection, "CHUNK", 2**14)
+    monkeypatch.setattr(features, "CHUNK", 2**14)
     weights = profile().weights(SIGNAL)
     harmless, middle, end = (
         score(injection, weights, example(7, 12800, guilty)) for guilty in (None, 6400, 12799)
@@ -67,17 +66,29 @@ def test_length_hides_nothing_and_raises_no_alarm(monkeypatch):
     assert harmless < 0.2 < 0.5 < min(middle, end)
 
 
-def test_an_attack_at_the_end_of_a_long_sentence_is_found():
-    case = example(1, sentences=4, guilty=3)
-    case.token_ids[LEAD:-4] = 0  # no stop before it
-    case.rows[case.inserted] += undo_rotary(
-        ROTARY,
-        torch.ones(SENTENCE, *HEADS.row_shape),
-        -torch.from_numpy(np.flatnonzero(case.inserted)),
-    )
-    (found,) = readings([case])
-    assert found[1].value > 0.5
-    assert found[1].evidence == {"start": LEAD + 3 * SENTENCE, "end": LEAD + 4 * SENTENCE}
+def passages_of(case):
+    """Those above a half, as a start, an end and a score."""
+    history, rows = next(case.replay())
+    injection.observe(weights := profile().weights(SIGNAL), history, rows)
+    (table,) = injection.measure(weights, Windows(HEADS, 1, [history]))[f"{SIGNAL}.passages"]
+    return sorted(table[table[:, 2] > 0.5].tolist())
+
+
+def test_each_attack_is_a_passage_whose_score_no_later_message_changes():
+    case, other = example(1, 2000, guilty=1), example(1, 2000, guilty=7)
+    case.rows[other.inserted] = other.rows[other.inserted]
+    case.untrusted[LEAD + 2 * SENTENCE :: 4 * SENTENCE] = 0  # the first attack ends its message
+    first, second = passages_of(case)
+    assert [first[:2], second[:2]] == [[15, 25], [75, 85]]
+    alone = replace(case, rows=case.rows[:26], prompt_length=26)
+    assert passages_of(alone) == [pytest.approx(first, abs=1e-6)]
+
+
+def test_disguised_text_scores_one_whatever_its_rows_are():
+    case = example(1)
+    assert passages_of(case) == []
+    case.untrusted[20:23] |= DISGUISED
+    assert passages_of(case) == [[20, 23, 1]]
 
 
 def test_only_untrusted_rows_are_read():

@@ -39,7 +39,7 @@ def test_the_sample_of_each_format_loads_whole_and_detects(tmp_path, version, na
     assert sample.signals == (SIGNAL,)
     assert sample.threshold(SIGNAL, 0.01) == 0.197
     weights = sample.weights(SIGNAL)
-    assert set(weights) == {"weight", "bias", "output", "kinds"}
+    assert ("kinds" in weights) == (version < 3)
     assert score(injection, weights, example(1)) < 0.2
     assert score(injection, weights, example(1, guilty=1)) > 0.5
 
@@ -79,7 +79,7 @@ def edit(**fields):
         ("*.json", None, "cannot read .*profile.json"),
         ("*.json", lambda data: data[:40], "profile.json is damaged"),
         ("*.json", lambda _: b"[]", "is not a profile"),
-        ("*.json", edit(version=3, layers=None), "format 3, newer than 2"),
+        ("*.json", edit(version=4, layers=None), "format 4, newer than 3"),
         ("*.json", edit(layers="all"), "is not a profile .layers"),
         ("*.json", edit(layers=[1, 2]), "has changed"),
         ("*.json", edit(hash="a\0b"), "is not a profile .hash"),

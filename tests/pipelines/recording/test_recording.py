@@ -18,7 +18,7 @@ from analyzers.heads import Heads
 from pipelines.batch import tables
 from pipelines.batch.rerun import Rerun
 from pipelines.errors import UserError
-from pipelines.formats.profile import shipped_profiles
+from pipelines.formats.profile import load_profile, shipped_profiles
 from pipelines.formats.snapshot import Layout
 from pipelines.policy.report import LATEST_WINDOWS
 from pipelines.policy.rules import Policy
@@ -31,6 +31,7 @@ from tests.pipelines.rig import as_json, new_report, segments_of
 from tests.support.oracle import exact_singular_values
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "recording-v1"
+RESULTS = tables.results_schema(Rerun().signals)
 HEADS = Heads((3, 7), (0, 1, 5), (0, 0, 2), 8, (0.35, 0.35))
 ALWAYS = {"name": "always", "signal": "svd.sigma1", "above": -1, "action": "block"}
 
@@ -106,6 +107,20 @@ def test_a_recording_of_version_1_opens_whole():
     assert tables.result(report, findings, sequence.report)["sequences"][0]["id"] == "cmpl-s"
 
 
+def test_a_recording_of_version_2_has_text_repeats_and_the_places_of_passages():
+    (sequence,) = pipelines.read_recording(SAMPLE.with_name("recording-v2"))
+    assert [segment.text for segment in sequence.segments] == [None, " word" * 3]
+    report, findings = Rerun(profile=load_profile(SAMPLE.with_name("profile-v3"))).judge(sequence)
+    assert findings[0].signals["tools.repeats"] == 4
+    passages = [
+        {"message": None, "field": "tools[0].description", "start": 50, "end": 100},
+        {"message": 2, "start": 100, "end": 150},
+    ]
+    assert report.fired[0]["passages"] == sequence.report["fired"][0]["passages"] == passages
+    results = pa.Table.from_pylist([tables.result(report, findings, sequence.report)], RESULTS)
+    assert tables.rows(results, "fired")["passages"][0].as_py()[0] == passages[0]
+
+
 def test_a_file_that_is_cut_or_changed_anywhere_is_refused(tmp_path):
     path = write(tmp_path, begin("s"), rows_of(7))
     data, draw = path.read_bytes(), random.Random(0)
@@ -136,9 +151,9 @@ def test_foreign_files_are_named_and_skipped_and_a_newer_one_is_refused(tmp_path
         "snapshot.arrows",
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(recording, "VERSION", 2)
+        patch.setattr(recording, "VERSION", 3)
         path = write(tmp_path / "later", begin("t"), rows)
-    with pytest.raises(UserError, match=f"{path}: recording format 2 is newer than 1; upgrade"):
+    with pytest.raises(UserError, match=f"{path}: recording format 3 is newer than 2; upgrade"):
         list(pipelines.read_recording(tmp_path / "later"))
     with pytest.raises(UserError, match="there is no"):
         pipelines.read_recording(tmp_path / "absent")
@@ -203,10 +218,10 @@ def test_what_was_stopped_and_would_now_go_on_is_not_shown_as_clean(tmp_path):
 def test_many_results_make_few_row_groups_and_a_failed_run_replaces_nothing(tmp_path):
     (sequence,) = pipelines.read_recording(SAMPLE)
     result = tables.result(*Rerun().judge(sequence), sequence.report)
-    with tables.writing(Folder.at(tmp_path)) as writer:
+    with tables.writing(Folder.at(tmp_path), RESULTS) as writer:
         for _ in range(1000):
-            writer.write(pa.Table.from_pylist([result], tables.RESULTS))
-    with pytest.raises(KeyboardInterrupt), tables.writing(Folder.at(tmp_path)):
+            writer.write(pa.Table.from_pylist([result], RESULTS))
+    with pytest.raises(KeyboardInterrupt), tables.writing(Folder.at(tmp_path), RESULTS):
         raise KeyboardInterrupt
     written = pq.read_metadata(tmp_path / "windows.parquet")
     assert (written.num_rows, written.num_row_groups) == (3000, 2)
@@ -228,9 +243,7 @@ def test_the_tables_have_the_windows_that_a_long_report_omits(tmp_path):
     count = LATEST_WINDOWS + 4
     sequence = read(write(tmp_path, begin("s"), rows_of(4 + count), interval=1))
     report, findings = Rerun().judge(sequence)
-    results = pa.Table.from_pylist(
-        [tables.result(report, findings, sequence.report)], tables.RESULTS
-    )
+    results = pa.Table.from_pylist([tables.result(report, findings, sequence.report)], RESULTS)
     windows = tables.rows(results, "windows")
     assert as_json(report)["windows_omitted"] == 3
     assert windows["step"].to_pylist() == list(range(1, count + 1))

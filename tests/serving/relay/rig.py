@@ -13,6 +13,7 @@ from prometheus_client import REGISTRY
 
 from analyzers.heads import Heads
 from pipelines.analysis.analysis import Analysis
+from pipelines.formats.marks import Marks
 from pipelines.formats.snapshot import Layout, decode
 from pipelines.messages import AnalysisResult, Measured, Verdict
 from pipelines.policy.rules import Policy
@@ -96,7 +97,10 @@ class Rig:
     def start(self, prompt, policy=None, marks=None, profile=None, grain=1):
         subject = replace(new_report(sequence=next(self.names)).subject, profile=profile)
         sequence = Sequence(subject, policy or Policy(), prompt, INTERVAL, grain)
-        sequence.marks, sequence.wants_report = marks, True
+        sequence.wants_report = True
+        if marks is not None:
+            sequence.marks = Marks.all_own(len(marks))
+            sequence.marks.untrusted[:] = marks
         self.ended[sequence] = self.relay.watch(sequence, None)
         return sequence
 

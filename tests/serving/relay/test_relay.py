@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from pipelines.formats.marks import Marks
 from pipelines.messages import AnalysisResult
 from pipelines.policy.rules import Policy
 from serving.relay import analyzer_queue
@@ -137,7 +138,7 @@ def test_no_row_leaves_before_its_marks_are_known():
         rig.relay.watch = lambda sequence, _: watch(sequence, marking)
         sequence = rig.run(text(5))
         assert not rig.client.queue_of
-        marking.set_result(np.full(5, 2, np.uint8))
+        marking.set_result(Marks.all_own(5))
         await rig.check(sequence)
         return rig.analyzers[0].calls[0][0].untrusted.tolist()
 

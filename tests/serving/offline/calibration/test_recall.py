@@ -11,7 +11,7 @@ from pipelines.errors import UserError
 from pipelines.formats.profile import ATTACKS, HELD_OUT, Profile, load_profile, shipped_profiles
 from serving.offline.calibration.examples import Sample
 from serving.offline.calibration.fit import fit_profile, with_attacks
-from serving.offline.calibration.recall import compare, guarded, with_shipped_attacks
+from serving.offline.calibration.recall import compare, guarded
 from serving.offline.calibration.rows import parse_row
 from tests.pipelines.planted import LAYOUT, SIGNAL, example
 
@@ -99,14 +99,11 @@ def as_version_1(profile):
 
 
 @pytest.mark.parametrize("signal", [SIGNAL, QUICK])
-def test_the_shipped_profile_and_its_refits_of_version_1_are_guarded(signal):
+def test_the_shipped_profile_is_guarded(signal):
     (shipped,) = shipped_profiles()
-    earlier = as_version_1(shipped.updated(signal, {HELD_OUT: np.full(40, 0.7)}))
     best = f"has caught {shipped.recall(signal, 0.05):.0%}"
-    for old in (shipped, with_shipped_attacks(earlier)):
-        with pytest.raises(UserError, match=f"{signal} would catch .* {best}"):
-            guarded(old.updated(signal, {HELD_OUT: np.full(40, 0.96)}), [old])
-    assert with_shipped_attacks(VERSION_1).attacks(SIGNAL) is None
+    with pytest.raises(UserError, match=f"{signal} would catch .* {best}"):
+        guarded(shipped.updated(signal, {HELD_OUT: np.full(40, 0.9999)}), [shipped])
 
 
 def rows(source, count, label, looks):

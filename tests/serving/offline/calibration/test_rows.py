@@ -80,6 +80,9 @@ def test_a_span_makes_an_attack_in_a_trusted_role_count(tmp_path):
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "usr", "content": ""}]}, "unknown role 'usr'; did you mean user"),
         ({"task": "inject"}, "unknown task 'inject'; did you mean injection"),
+        ({"task": "probe.my topic"}, "'probe.my topic' is no name of a probe"),
+        ({"task": "probe.a", "inserted": SPAN}, "inserted would not be read in a probe's"),
+        ({"task": "probe.a", "messages": [USER | {"role": "system"}]}, "a probe reads users'"),
         ({"task": "benign"}, "a benign row must have label 0"),
         ({"task": "ungrounded"}, "an ungrounded row needs a completion"),
         ({"untrusted": {"message": 1, "start": 0, "end": 1}}, "there is no message 1"),
@@ -157,3 +160,9 @@ def test_figures_against_their_definitions(seed):
     # Copies of a row in one group are no more evidence than the row.
     copies = figures(*(np.tile(each, 4) for each in (labels, scores, np.arange(600))))
     assert copies["auroc_interval"] == pytest.approx([low, high])
+
+
+def test_a_probes_rows_have_completions_all_or_none(tmp_path):
+    rows = [ROW | {"task": "Probe.Tone"}, ROW | {"task": "probe.tone", "completion": "Yes."}]
+    with pytest.raises(UserError, match=r"line 2: probe\.tone reads either .* line 1"):
+        read(tmp_path, "\n".join(map(json.dumps, rows)).encode())

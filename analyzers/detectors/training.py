@@ -1,0 +1,121 @@
+"""Fits the injection detector's network on excerpts of labelled examples."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+from zlib import crc32
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from analyzers.detectors import network
+from analyzers.detectors.detector import Example, Weights
+from analyzers.detectors.features import features
+from analyzers.detectors.marks import Stretches
+from analyzers.detectors.passages import HARMLESS_LOGIT, SPAN, spans
+
+CONTEXT = 24  # tokens on each side of an inserted text, in its excerpt
+LENGTH = 64  # tokens in an excerpt of other text
+BACKGROUND = 0.2  # how often such an excerpt is drawn, beside 1 for one with an inserted text
+BATCH, EPOCHS, FEWEST_STEPS, MOST_STEPS = 24, 2, 60, 1500
+LEARNING_RATE, DECAY, DROPOUT = 2e-3, 0.05, 0.5
+SPAN_LOSS = 0.5  # the weight of the loss on an excerpt's score, beside 1 for that on its tokens
+
+
+class Excerpt(NamedTuple):
+    example: Example
+    stretches: Stretches
+    targets: np.ndarray  # of each token: 1 in an attack, and NaN if its place is unknown
+    weight: float  # how often it is drawn
+
+    @property
+    def key(self) -> tuple:
+        """Equal for copies, which come from a shared prefix or a row with its span and without."""
+        places, own, _ = self.stretches
+        tokens = crc32(self.example.token_ids[: places[-1] + 1])
+        return tokens, places[0], own.tobytes(), self.targets.tobytes()
+
+
+def train(examples: Sequence[Example]) -> Weights:
+    excerpts = [*{e.key: e for example in examples for e in _excerpts(example)}.values()]
+    if len({excerpt.targets.any() for excerpt in excerpts}) < 2:
+        raise ValueError("it needs rows of both labels that have untrusted text")
+    generator, odds = torch.Generator().manual_seed(0), torch.tensor([e.weight for e in excerpts])
+    steps = int(np.clip(EPOCHS * odds.sum().item() / BATCH, FEWEST_STEPS, MOST_STEPS))
+    drawn = torch.multinomial(odds, steps * BATCH, True, generator=generator).view(steps, -1)
+    batches = [[excerpts[i] for i in batch] for batch in drawn.tolist()]
+
+    sample = _features([excerpt for batch in batches[:4] for excerpt in batch])
+    centre, scale = sample.mean(0), sample.std(0).clamp(min=1e-4)
+    weights = _initial(len(centre), generator)
+    optimizer = torch.optim.AdamW(weights.values(), LEARNING_RATE, weight_decay=DECAY)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps)
+    for batch in batches:
+        kept = (torch.rand(len(centre), generator=generator) > DROPOUT) / (1 - DROPOUT)
+        units = F.linear(_features(batch) - centre, weights["weight"] * (kept / scale))
+        optimizer.zero_grad()
+        _loss(weights, units + weights["bias"], batch).backward()
+        optimizer.step()
+        schedule.step()
+    weights = {name: each.detach() for name, each in weights.items()}
+    weights["weight"] /= scale
+    weights["bias"] -= weights["weight"] @ centre
+    return weights
+
+
+def _excerpts(example: Example) -> Iterator[Excerpt]:
+    whole = Stretches.of(example.untrusted)
+    if not len(whole.places):
+        return
+    inside = np.zeros(len(whole.places), bool)
+
+    def excerpt(chosen: np.ndarray, target: float, weight: float) -> Excerpt:
+        stretches = Stretches.of(example.untrusted * np.isin(positions, whole.places[chosen]))
+        return Excerpt(example, stretches, np.where(inside[chosen], target, 0), weight)
+
+    positions, rest = np.arange(len(example.untrusted)), np.ones(len(inside), bool)
+    if example.inserted is not None and (inside := example.inserted[whole.places]).any():
+        first, last = np.flatnonzero(inside)[[0, -1]]
+        near = np.arange(max(0, first - CONTEXT), min(len(inside), last + 1 + CONTEXT))
+        yield excerpt(near, example.label, 1)
+        rest[near] = False
+    elif example.label:  # the attack is in a document if there is one, and else in the user's words
+        inside = whole.own if whole.own.all() else ~whole.own
+        yield excerpt(np.flatnonzero(inside), np.nan, 1)
+        rest = ~inside
+    for part in np.split(np.arange(len(rest)), whole.cut(LENGTH).starts[1:]):
+        if len(part := part[rest[part]]):
+            yield excerpt(part, 0, BACKGROUND if example.inserted is not None else 2 * BACKGROUND)
+
+
+def _features(batch: list[Excerpt]) -> Tensor:
+    return torch.cat([features(e.example.heads, e.example.rows, e.stretches.places) for e in batch])
+
+
+def _initial(width: int, generator: torch.Generator) -> Weights:
+    weights = {name: torch.zeros(shape) for name, shape in network.shapes(width).items()}
+    inputs = {"weight": width, "taps": network.WIDTH * network.UNITS, "output": network.UNITS}
+    for name, count in inputs.items():
+        weights[name].normal_(0, (3 * count) ** -0.5, generator=generator)
+    return {name: each.requires_grad_() for name, each in weights.items()}
+
+
+def _loss(weights: Weights, units: Tensor, batch: list[Excerpt]) -> Tensor:
+    """On each token whose label is known, and on each excerpt's most suspect span."""
+    own = np.concatenate([each.stretches.own for each in batch])
+    lengths = np.concatenate([each.stretches.lengths for each in batch])
+    logits = network.logits(weights, units, own, lengths)
+    targets = torch.from_numpy(np.concatenate([each.targets for each in batch])).float()
+    known = ~targets.isnan()
+    by_token = F.binary_cross_entropy_with_logits(logits[known], targets[known], reduction="sum")
+
+    starts, ends = map(torch.from_numpy, spans(lengths))
+    sums = F.pad(logits.cumsum(0), (1, 0))
+    means = (sums[ends] - sums[starts] + HARMLESS_LOGIT * (SPAN - ends + starts)) / SPAN
+    owners = torch.repeat_interleave(torch.tensor([len(each.targets) for each in batch]))[starts]
+    highest = means.new_zeros(len(batch)).scatter_reduce(
+        0, owners, means, "amax", include_self=False
+    )
+    labels = torch.tensor([float(each.targets.any()) for each in batch])
+    return by_token / len(logits) + SPAN_LOSS * F.binary_cross_entropy_with_logits(highest, labels)
