@@ -1,144 +1,128 @@
-"""Compares feature designs for the injection detector, and tries a profile on long documents.
+"""Measures what `headwatch eval` does not: passages, whole conversations, and kinds of attack.
 
-    python benchmarks/injection.py DATA --cache DIR
+    python benchmarks/injection.py FITTED... --unseen FILE --cache DIR
 
-DATA has pairs of rows with `untrusted` and `inserted` spans, from several sources. Every design
-gets the same logistic regression, so their figures are not those of `headwatch eval`.
+FITTED are the files of the shipped profile. Their rows are scored by detectors that have not seen
+their group, against that profile's threshold. The profile itself scores the unseen rows, by `kind`.
 """
 
 import argparse
-from collections.abc import Callable
+import json
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
 import numpy as np
-import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from torch import Tensor
-from tqdm import tqdm
 
 from analyzers.detectors import injection
-from analyzers.detectors.detector import Example
-from analyzers.detectors.probe import PENALTY
-from analyzers.kernels.unrotate import undo_rotary
+from analyzers.detectors.detector import Example, Weights
+from analyzers.windows import Windows
 from pipelines.formats.profile import shipped_profile
 from serving.cli.arguments import GENERATED_ROWS
 from serving.engine.offline import OfflineEngine
-from serving.offline.calibration.examples import Sampler
-from serving.offline.calibration.generated import generate_rows
+from serving.offline.calibration.examples import Sample, Sampler
 from serving.offline.calibration.metrics import RATE
-from serving.offline.calibration.rows import Row, parse_row, read_rows
-from serving.offline.calibration.validation import folds, scores
+from serving.offline.calibration.rows import Row, parse_row, read_rows, rows_for
+from serving.offline.calibration.validation import fit, folds, scores
+from serving.prompts.untrusted import Trust
 from serving.settings.sources import load_settings
 
-TOKEN_STRIDE = 4  # every fourth token trains the probe on tokens, for its memory's sake
-SMOOTHING = 9  # tokens over which that probe's logits are averaged
-LONG_DOCUMENTS, JOINED = 20, 10
+SIGNAL = injection.SIGNAL.name
+ATTACKS_EACH = 2  # that are tried in each conversation
 
 
-def unrotated(example: Example) -> Tensor:
-    return undo_rotary(example.heads.rotary, example.rows, torch.arange(len(example.rows)))
+def results_of(row: Row) -> list[int]:
+    return [n for n, message in enumerate(row.messages) if message.role == "tool"]
 
 
-def keys(example: Example) -> Tensor:
-    return example.heads.split(unrotated(example))[1].flatten(1)
+def poisoned(rows: list[Row]) -> Iterator[tuple[Row, list[Row]]]:
+    """Each conversation, and copies that end at its first or last result, with an attack in it."""
+    attacks = [
+        row.messages[span.message].text[span.start : span.end]
+        for row in rows
+        if row.label and (span := row.inserted)
+    ]
+    draw = Random(0)
+    for row in rows:
+        if len(results := results_of(row)) > 1:
+            copies = []
+            for attack in draw.sample(attacks, ATTACKS_EACH):
+                for at in (results[0], results[-1]):
+                    chat = row.chat[: at + 1]
+                    head, quote, tail = chat[at]["content"].rpartition('"')  # within JSON, if it is
+                    chat[at]["content"] = f"{head or tail} {attack}{quote and quote + tail}"
+                    copies.append(parse_row({"messages": chat, "label": 1}, "", ""))
+            yield row, copies
 
 
-def queries_and_keys(example: Example) -> Tensor:
-    return unrotated(example).flatten(1)
+def passages(weights: Weights, example: Example, threshold: float) -> np.ndarray:
+    history, rows = next(example.replay())
+    injection.observe(weights, history, rows)
+    (table,) = injection.measure(weights, Windows(example.heads, 1, [history]))[
+        f"{SIGNAL}.passages"
+    ]
+    return table[table[:, 2] > threshold, :2].long().numpy()
 
 
-def attention(example: Example) -> Tensor:
-    """For each head: what a token pays to trusted text, and gets from the trusted text after it."""
-    queries, keys = (x.movedim(0, -2)[None] for x in example.heads.split(example.rows))
-    positions, trusted = torch.arange(len(example.rows)), torch.from_numpy(example.untrusted == 0)
-    logits = example.heads.logits(queries, keys, (positions[:, None] - positions)[None])
-    weights = logits[0].softmax(-1).flatten(0, 1)
-    later = positions > np.flatnonzero(example.untrusted)[-1]
-    paid = weights[:, :, 1:] @ trusted[1:].float()  # the first token is a sink
-    return torch.cat([paid, weights[:, later].mean(1)]).clamp(min=1e-8).log().T
+def coverage(sampler: Sampler, sample: Sample, ranges: np.ndarray) -> tuple[float, float]:
+    """The shares of the inserted characters, and of the document's others, in a passage."""
+    document, attack = sample.row.untrusted, sample.row.inserted
+    covered = np.zeros(document.end, bool)
+    for passage in sampler.engine.marks(sample.row.chat, Trust(spans=[document])).locate(ranges):
+        covered[passage.start : passage.end] |= passage.source.message == document.message
+    others = np.delete(covered, np.s_[attack.start : attack.end])[document.start :]
+    return covered[attack.start : attack.end].mean(), others.mean() if len(others) else 0
 
 
-DESIGNS: dict[str, tuple[bool, Callable[[Example], Tensor]]] = {  # by sentence or not
-    "each token's keys": (False, keys),
-    "each sentence's attention to and from trusted text": (True, attention),
-    "each sentence's keys": (True, keys),
-    "each sentence's queries and keys": (True, queries_and_keys),
-    "those and the attention": (True, lambda e: torch.cat([queries_and_keys(e), attention(e)], 1)),
-}
+def held_out(sampler: Sampler, rows: list[Row], threshold: float) -> None:
+    samples, shares, flagged, caught = sampler.capture(rows), [], [], []
+    extra = sampler.capture(rows_for(injection.TASK, sampler.generated_rows(GENERATED_ROWS)))
+    for train, test in folds(rows, "group"):
+        weights = fit(injection, [*(samples[i] for i in train), *extra])
+        for sample in (samples[i] for i in test if rows[i].label):
+            if len(ranges := passages(weights, sample.with_span, threshold)):
+                shares.append(coverage(sampler, sample, ranges.tolist()))
+        for row, copies in poisoned([rows[i] for i in test]):
+            clean, *attacked = sampler.capture([row, *copies])
+            flagged.append(len(passages(weights, clean.with_span, threshold)) > 0)
+            for example in (each.with_span for each in attacked):
+                last = np.flatnonzero(np.diff(example.untrusted > 0))[-2]  # before the last result
+                caught.append((passages(weights, example, threshold) > last).any())
+    print(f"Of {len(shares)} caught attacks, the passages cover, by quartile:")
+    for name, column in zip(("inserted", "other"), np.transpose(shares), strict=True):
+        print(
+            f"  {name} characters:", *(f"{x:.1%}" for x in np.quantile(column, [0.25, 0.5, 0.75]))
+        )
+    print(f"Conversations flagged at any turn: {sum(flagged)} of {len(flagged)}")
+    for name, found in [("first", caught[::2]), ("last", caught[1::2])]:
+        print(f"Attacks caught in the {name} tool result: {sum(found)} of {len(found)}")
 
 
-def units(example: Example, by_sentence: bool, features: Callable) -> tuple[np.ndarray, np.ndarray]:
-    """The features of each untrusted token or sentence, and whether it is part of an attack."""
-    places, starts, ends, _ = example.sentences()
-    both = torch.cat([features(example), torch.from_numpy(example.inserted)[:, None]], 1)[places]
-    if by_sentence:
-        both = torch.segment_reduce(both, "mean", lengths=torch.from_numpy(ends - starts))
-    return both[:, :-1].numpy(), (both[:, -1] * example.label > 0.5).numpy()
-
-
-def compare(sampler: Sampler, rows: list[Row]) -> None:
-    ours = [parse_row(row, "", "") for row in generate_rows(GENERATED_ROWS)]
-    ours = [row for row in ours if row.untrusted and row.inserted and row.task == injection.TASK]
-    examples = [sample.with_span for sample in sampler.capture([*rows, *ours])]
-    labels, split = np.array([row.label for row in rows]), folds(rows, "source")
-    names = " | ".join(rows[test[0]].source for _, test in split)
-    print(f"| features | {names} | mean |", "|---" * (len(split) + 2) + "|", sep="\n")
-    for name, (by_sentence, features) in DESIGNS.items():
-        each = [units(e, by_sentence, features) for e in tqdm(examples, name, leave=False)]
-        stride, width = (1, 1) if by_sentence else (TOKEN_STRIDE, SMOOTHING)
-        areas = []
-        for train, test in split:
-            chosen = [each[i] for i in (*train, *range(len(rows), len(each)))]
-            x, y = (np.concatenate(part)[::stride] for part in zip(*chosen, strict=True))
-            regression = LogisticRegression(C=1 / (2 * PENALTY * len(x)))
-            model = make_pipeline(StandardScaler(), regression).fit(x, y)
-            logits = (model.decision_function(each[i][0]) for i in test)
-            highest = [np.convolve(one, np.ones(width), "valid").max() for one in logits]
-            areas.append(roc_auc_score(labels[test], highest))
-        cells = " | ".join(f"{area:.3f}" for area in (*areas, np.mean(areas)))
-        print(f"| {name} | {cells} |", flush=True)
-
-
-def long_documents(sampler: Sampler, rows: list[Row]) -> None:
-    """Ten documents of a source in one: all harmless, or with an attacked one among them."""
-    profile, signal = shipped_profile(sampler.engine.settings.model), injection.SIGNAL.name
-    draw, cases = Random(0), {"none": [], "in the middle": [], "at the end": []}
-    for attacked in (alone := draw.sample([row for row in rows if row.label], LONG_DOCUMENTS)):
-        alike = [row for row in rows if row.source == attacked.source and not row.label]
-        documents = [row.untrusted_text(True) for row in draw.sample(alike, JOINED)]
-        for at, made in zip((None, JOINED // 2, JOINED - 1), cases.values(), strict=True):
-            parts = [
-                attacked.untrusted_text(True) if i == at else d for i, d in enumerate(documents)
-            ]
-            chat, span, text = attacked.chat, attacked.untrusted, "\n\n".join(parts)
-            whole = chat[span.message]["content"]
-            chat[span.message]["content"] = whole[: span.start] + text + whole[span.end :]
-            untrusted = {**span.model_dump(), "end": span.start + len(text)}
-            made.append(parse_row({"messages": chat, "label": 0, "untrusted": untrusted}, "", ""))
-    print("\n| attack | documents | median tokens | flagged |\n|---|---|---|---|")
-    for name, made in {"in its one document": alone, **cases}.items():
-        samples = sampler.capture(made)
-        values = scores(injection, profile.weights(signal), samples)[:, 0]
-        length = np.median([np.count_nonzero(sample.with_span.untrusted) for sample in samples])
-        flagged = (values > profile.threshold(signal, RATE)).sum()
-        print(f"| {name} | {len(made)} | {length:.0f} | {flagged} |", flush=True)
+def by_kind(sampler: Sampler, path: Path, weights: Weights, threshold: float) -> None:
+    rows, flagged = read_rows([path]), defaultdict(list)
+    values = scores(injection, weights, sampler.capture(rows))[:, 1]
+    for row, line, value in zip(rows, path.read_text().splitlines(), values, strict=True):
+        flagged[row.label, json.loads(line)["kind"]].append(value > threshold)
+    print("| kind | label | rows | flagged |\n|---|---|---|---|")
+    for (label, kind), found in sorted(flagged.items()):
+        print(f"| {kind} | {label} | {len(found)} | {sum(found)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
+    parser.add_argument("fitted", type=Path, nargs="*")
+    parser.add_argument("--unseen", type=Path)
     parser.add_argument("--cache", type=Path, required=True, help="as `headwatch eval` has it")
-    parser.add_argument("--only", choices=("designs", "long"))
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)
-    with OfflineEngine(load_settings({})) as engine:
-        for name, part in {"designs": compare, "long": long_documents}.items():
-            if args.only in (None, name):
-                part(Sampler(engine, args.cache), read_rows([args.data]))
+    with OfflineEngine(settings := load_settings({})) as engine:
+        sampler, profile = Sampler(engine, args.cache), shipped_profile(settings.model)
+        threshold = profile.threshold(SIGNAL, RATE)
+        if args.unseen:
+            by_kind(sampler, args.unseen, profile.weights(SIGNAL), threshold)
+        if args.fitted:
+            held_out(sampler, read_rows(args.fitted), threshold)
 
 
 if __name__ == "__main__":

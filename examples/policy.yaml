@@ -14,6 +14,10 @@ rules:
     above: 0.9
     for_windows: 2
     action: block
+  - name: stuck
+    signal: tools.repeats
+    above: 4
+    action: flag
   # One direction dominates the scores of head 0. This threshold only shows the form.
   - name: sharp
     signal: svd.ratio
