@@ -33,7 +33,7 @@ class Excerpt(NamedTuple):
     def key(self) -> tuple:
         """Equal for copies, which come from a shared prefix or a row with its span and without."""
         places, own, _ = self.stretches
-        tokens = crc32(self.example.token_ids[: places[-1] + 1])
+        tokens = crc32(self.example.token_ids[: places[-1] + 1].data)
         return tokens, places[0], own.tobytes(), self.targets.tobytes()
 
 

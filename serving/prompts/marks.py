@@ -47,10 +47,7 @@ def mark_tokens(
 
 def _mark_disguises(texts: list[Text], tokens: np.ndarray) -> None:
     """The caller's texts are searched, since a template or a tokenizer may hide a disguise."""
-    found = {
-        n: ranges for n, text in enumerate(texts) if (ranges := find_disguises(text.characters))
-    }
-    if not found:
+    if not any(found := [find_disguises(text.characters) for text in texts]):
         return
     firsts = np.cumsum([0, *(len(text.characters) for text in texts)])
     disguised = np.zeros(firsts[-1] + 1, bool)

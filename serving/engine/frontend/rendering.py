@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from vllm.entrypoints.openai.parser.harmony_utils import get_encoding, render_for_completion
@@ -80,8 +81,8 @@ class Rendering:
     async def responses(self, render: Any, request: Any, **options: Any) -> Any:
         self._detect_tool_calls(request)
         earlier = {name: options[name] for name in STORED_TURNS if options.get(name)}
-        lists = *earlier.values(), [] if isinstance(request.input, str) else request.input
-        repeats = count_repeats([item for items in lists for item in items])
+        given = [] if isinstance(request.input, str) else request.input
+        repeats = count_repeats([*chain(*earlier.values(), given)])
         if trust := _trust():
             brackets, copy = _bracket(trust, request)
             earlier = {name: brackets.messages(earlier[name], name, own=False) for name in earlier}

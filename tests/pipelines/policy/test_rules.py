@@ -46,7 +46,7 @@ def test_a_version_1_file_still_opens_with_the_same_hash():
 def test_the_example_fits_the_models_of_the_readme(layers):
     policy = load_policy(ROOT / "examples/policy.yaml")
     policy.prepare(layers, tuple(range(9)), shipped_profile(SMOL))
-    assert [rule.name for rule in policy.rules] == ["injection", "loop", "sharp"]
+    assert [rule.name for rule in policy.rules] == ["injection", "loop", "stuck", "sharp"]
 
 
 def test_no_file_means_monitor_mode_and_no_rules(load):
