@@ -57,13 +57,15 @@ class Window:
 
     def keys(self, positions: range | None = None) -> Tensor:
         """At these consecutive positions or at all, [positions, layers, key heads, dim]."""
-        history = copy(self._history)
-        positions = range(history.length) if positions is None else positions
-        history.length = min(history.length, positions.stop)
-        return self._unrotated(torch.cat(history.key_parts(positions.start)), positions)
+        history, whole = copy(self._history), range(self._history.length)
+        if positions is not None:
+            whole = whole[max(0, positions.start) : max(0, positions.stop)]
+        history.length = whole.stop
+        parts = [history.pages[0][:0], *(history.key_parts(whole.start) if whole else ())]
+        return self._unrotated(torch.cat(parts), whole)
 
     def _unrotated(self, vectors: Tensor, positions: Sequence[int]) -> Tensor:
-        at = torch.tensor(positions[: len(vectors)], device=vectors.device)
+        at = torch.tensor(positions, dtype=torch.int64, device=vectors.device)
         return undo_rotary(self._history.heads.rotary, vectors.clone(), at)
 
 

@@ -163,4 +163,6 @@ class PolicyActor:
 
 
 def _histogram(signal: str) -> str:
-    return f"headwatch_signal_{signal.replace('.', '_').replace('-', '_')}"
+    """Prometheus itself adds those endings, so such a name could be another signal's series."""
+    name = f"headwatch_signal_{signal.replace('.', '_').replace('-', '_')}"
+    return f"{name}_value" if name.endswith(("_count", "_sum", "_bucket", "_created")) else name

@@ -107,7 +107,7 @@ class Report:
         """Take the next window's finding, and its passages by rule. Returns the rules that fire."""
         if self.subject.unread:
             finding.forget_detectors()
-        if finding.incomplete:
+        if self.policy.lacks_plugin(finding):
             self.gap = self.gap or "plugin_failed"
         names, pin = [], self.windows == 0
         streaks, self._streaks = self._streaks, {}

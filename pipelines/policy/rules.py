@@ -4,9 +4,17 @@ import hashlib
 import re
 import unicodedata
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    model_validator,
+)
 
 from analyzers.catalog import find_signal, installed_signals
 from analyzers.signal import Signal
@@ -17,6 +25,7 @@ from pipelines.formats.profile import Profile
 
 VERSION = 1
 MAX_RULES = 4096
+RECORDED = "recorded"  # the context of a stored policy, whose plug-ins need not be installed
 ONE_WINDOW = "{} exists at step 1 only; remove for_windows"
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
@@ -36,8 +45,8 @@ def reject_bool(value: Any) -> Any:
     return value
 
 
-def _known_signal(signal: str) -> str:
-    if not find_signal(signal):
+def _known_signal(signal: str, info: ValidationInfo) -> str:
+    if not find_signal(signal) and info.context != RECORDED:
         raise ValueError(f"unknown signal {signal!r}; {suggest(signal, installed_signals())}")
     return signal
 
@@ -88,7 +97,7 @@ class Rule(Section, frozen=True):
 
     @property
     def reads(self) -> Signal:
-        return cast(Signal, find_signal(self.signal))
+        return find_signal(self.signal) or Signal(self.signal)
 
     @property
     def step_one(self) -> bool:
@@ -100,6 +109,8 @@ class Rule(Section, frozen=True):
 
     def calibrate(self, profile: Profile | None) -> None:
         """Refuse a signal that `profile` does not give, and take a threshold from it."""
+        if not find_signal(self.signal):
+            raise UserError(f"no plug-in gives {self.signal}; install it, or give another --policy")
         if not self.reads.needs_profile:
             return
         if profile is None or self.signal not in profile.signals:
@@ -203,6 +214,11 @@ class Policy(Section, frozen=True):
     def may_cut(self) -> bool:
         """Whether a block can come after some tokens have been released."""
         return self.blocks_unchecked or self.holds == "every window"
+
+    def lacks_plugin(self, finding: Finding) -> bool:
+        """Whether one has failed on the finding, or a rule's has not loaded in the analyzer."""
+        absent = (rule.reads for rule in self.rules if rule.signal not in finding.values)
+        return finding.incomplete or any(not signal.needs_profile for signal in absent)
 
     def take_passages(self, finding: Finding, marks: Marks | None) -> dict[str, list[Passage]]:
         """For each rule on a signal that has passages: those that are over its threshold."""

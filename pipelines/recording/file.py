@@ -19,7 +19,7 @@ from pipelines.errors import UserError
 from pipelines.formats.marks import ORIGIN, Marks, Source
 from pipelines.formats.snapshot import Layout, Segment, decode, encode
 from pipelines.policy.report import Subject
-from pipelines.policy.rules import Policy
+from pipelines.policy.rules import RECORDED, Policy
 from pipelines.recording.folder import Folder
 
 VERSION = 2
@@ -184,7 +184,7 @@ def _parse(data: pa.Buffer) -> RecordedSequence:
     if CHECKSUM.pack(crc32(data[: -CHECKSUM.size])) != data[-CHECKSUM.size :].to_pybytes():
         raise Unreadable("it is truncated or damaged (its checksum is wrong)")
     table = pa.ipc.open_stream(data).read_all()
-    header = Header.model_validate_json(table.schema.metadata[HEADER_KEY])
+    header = Header.model_validate_json(table.schema.metadata[HEADER_KEY], context=RECORDED)
     trailer = Trailer.model_validate_json(table[TRAILER.name][-1].as_py())
     layout, segments = Layout.from_schema(table.schema), decode(table)[:-1]
     return RecordedSequence(

@@ -24,7 +24,7 @@ from serving.console import progress, quiet
 from serving.embedded.environment import keep_vllm_local
 from serving.offline.notebook import JOB, RECORDING, REFUSAL, Prompt
 from serving.prompts.repeats import count_repeats
-from serving.prompts.texts import token_texts
+from serving.prompts.texts import OutputText, token_texts
 from serving.prompts.untrusted import Trust
 from serving.settings.model import Settings
 from serving.settings.profiles import check_rules, choose_profile
@@ -61,8 +61,9 @@ def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: 
             segments[0].untrusted = marks.untrusted.copy()
             if isinstance(prompt[0], dict):
                 segments[0].tool_repeats = count_repeats(prompt)
+            text = OutputText(engine.detokenizer, token_ids, length)
             for each in segments[1:]:
-                each.text = engine.detokenizer.decode(token_ids[each.start : each.length]).text
+                each.text = text.between(each.start, each.length or 0)
             report, _ = rerun.judge(RecordedSequence(header, layout, segments, [], {}, marks))
             report.keep_text(length, token_texts(engine.tokenizer, token_ids))
             written = orjson.loads(orjson.dumps(report.to_json()))  # with JSON's types only

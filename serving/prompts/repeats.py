@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import orjson
 from pydantic import BaseModel
 
-from serving.prompts.untrusted import ROLES, texts_of
+from serving.prompts.untrusted import ROLES
+
+ARGUMENT_KEYS = "arguments", "input", "action", "queries", "code"  # the last of built-in tools
 
 
 class Call(NamedTuple):
     name: Any
     arguments: Any
-    result: str | None
+    result: Any
 
 
 def count_repeats(messages: Sequence[Any]) -> int:
@@ -33,7 +35,7 @@ def count_repeats(messages: Sequence[Any]) -> int:
 
 def _rounds(messages: Sequence[Any]) -> Iterator[list[Call]]:
     """The calls that were made together, all from the latest to the earliest."""
-    results: dict[str, list[str]] = defaultdict(list)  # some callers give every call the same id
+    results: dict[str, list[Any]] = defaultdict(list)  # some callers give every call the same id
     calls: list[Call] = []
     for message in map(_fields, reversed(messages)):
         kind = str(message.get("type"))
@@ -42,15 +44,16 @@ def _rounds(messages: Sequence[Any]) -> Iterator[list[Call]]:
                 yield calls
                 calls = []
             key = message.get("tool_call_id") or message.get("call_id")
-            results[str(key)].append("\n".join(texts_of(message)))
+            results[str(key)].append(message.get("content", message.get("output")))
         made = [message] if kind.endswith("_call") else message.get("tool_calls") or []
         if isinstance(made, Iterator):  # pydantic's lazy list, which can be read only once
             made = message["tool_calls"] = list(made)
         for call in map(_fields, reversed(made) if isinstance(made, list) else ()):
             function = _fields(call.get("function") or call.get("custom") or call)
             waiting = results[str(call.get("call_id") or call.get("id"))] or results["None"]
-            arguments = _parsed(function.get("arguments", function.get("input")))
-            calls.append(Call(function.get("name"), arguments, waiting.pop(0) if waiting else None))
+            name = function.get("name") or function.get("type")
+            arguments = [_normal(function[key]) for key in ARGUMENT_KEYS if key in function]
+            calls.append(Call(name, arguments, waiting.pop(0) if waiting else call.get("output")))
     if calls:
         yield calls
 
@@ -59,8 +62,8 @@ def _fields(item: Any) -> dict[str, Any]:
     return vars(item) if isinstance(item, BaseModel) else item if isinstance(item, dict) else {}
 
 
-def _parsed(arguments: Any) -> Any:
+def _normal(arguments: Any) -> Any:
     """So that spaces and the order of keys make no difference."""
-    with suppress(orjson.JSONDecodeError):
-        return orjson.loads(arguments) if isinstance(arguments, str) else arguments
+    with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return orjson.dumps(orjson.loads(arguments), option=orjson.OPT_SORT_KEYS)
     return arguments

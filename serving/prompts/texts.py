@@ -44,6 +44,27 @@ class Detokenizer:
         return Tokenized("".join(texts), offsets)
 
 
+class OutputText:
+    """The text of a growing output. A character of several tokens goes with the last of them."""
+
+    def __init__(self, detokenizer: Detokenizer, tokens: list[int], start: int) -> None:
+        """The output is `tokens[start:]`."""
+        self.text_of, self.tokens, self.start = detokenizer.text_of, tokens, start
+        self.texts: list[str] = []
+        self.whole = start  # the tokens before this position end in a whole character
+
+    def between(self, start: int, end: int) -> str:
+        for stop in range(self.start + len(self.texts) + 1, end + 1):
+            text = self.text_of(*self.tokens[self.whole : stop])
+            unfinished = text.endswith("\N{REPLACEMENT CHARACTER}")
+            if unfinished and stop - self.whole <= MAX_SILENT_TOKENS:
+                self.texts.append("")
+            else:
+                self.texts.append(text)
+                self.whole = stop
+        return "".join(self.texts[start - self.start : end - self.start])
+
+
 def token_texts(tokenizer: Any, token_ids: Sequence[int]) -> list[str]:
     """A character of several tokens goes with the last of them, and the others have no text."""
     if not hasattr(tokenizer, "backend_tokenizer"):  # not a Hugging Face tokenizer

@@ -45,7 +45,7 @@ class Span(BaseModel, frozen=True, extra="forbid", strict=True):
 
 
 def check_spans(spans: Sequence[Span], messages: Sequence[Message]) -> None:
-    lengths = [len("\n".join(texts_of(message))) for message in messages]
+    lengths = [len("\n".join(_texts(message))) for message in messages]
     for span in spans:
         if span.message >= len(messages):
             raise UserError(f"there is no message {span.message}: they are counted from 0")
@@ -56,13 +56,13 @@ def check_spans(spans: Sequence[Span], messages: Sequence[Message]) -> None:
             )
 
 
-def texts_of(value: Any) -> Iterator[str]:
+def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         value = [value[key] for key in value if key in TEXT_KEYS]
     if isinstance(value, str):
         yield value
     for part in value if isinstance(value, list) else ():
-        yield from texts_of(part)
+        yield from _texts(part)
 
 
 @dataclass(frozen=True)

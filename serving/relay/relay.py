@@ -190,7 +190,7 @@ class Relay:
                 logger.warning("An analyzer has profile %s, and this replica %s", profile, ours)
                 self.other_profiles.add(profile)
             sequence.fail("profile_mismatch")
-        elif finding.incomplete and sequence.policy.blocks_unchecked:
+        elif sequence.policy.blocks_unchecked and sequence.policy.lacks_plugin(finding):
             sequence.fail("plugin_failed")
         elif sequence.take_finding(finding.step):
             passages = sequence.policy.take_passages(finding, sequence.marks)

@@ -20,7 +20,7 @@ from pipelines.formats.snapshot import Segment, window_end
 from pipelines.messages import Verdict
 from pipelines.policy.report import Reason, Subject
 from pipelines.policy.rules import Policy
-from serving.prompts.texts import Detokenizer
+from serving.prompts.texts import OutputText
 from serving.relay.attention_log import AttentionLog
 from serving.transport.table import PageTable
 
@@ -50,7 +50,7 @@ class Sequence:
         self.marks: Marks | None = None  # which of the prompt's tokens are untrusted
         self.marking = False  # whether its marks are still being found
         self.tool_repeats: int | None = None
-        self.detokenizer: Detokenizer | None = None
+        self.text: OutputText | None = None  # if the model has a tokenizer
         self.wants_report = False  # whether its caller waits for that
         self.finished = False
         self.refused = False  # by the engine, before it began
@@ -118,8 +118,8 @@ class Sequence:
             if step == 1:
                 segment.tool_repeats = self.tool_repeats
                 segment.untrusted = self.marks.untrusted[start:end].copy() if self.marks else None
-            elif self.detokenizer:
-                segment.text = self.detokenizer.decode(self.tokens[start:end]).text
+            elif self.text:
+                segment.text = self.text.between(start, end)
             yield segment, np.arange(start, end)
             start = end
 

@@ -10,9 +10,9 @@ from analyzers import SIGNALS, Signal, plugins
 from analyzers.plugins import Plugin, load_plugins
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.snapshot import encode
-from pipelines.policy.rules import Policy
+from pipelines.policy.rules import RECORDED, Policy
 from tests.pipelines.planted import HEADS, LAYOUT, example
-from tests.pipelines.rig import new_report, segments_of
+from tests.pipelines.rig import make_finding, new_report, segments_of
 
 NAME = "team.length"
 FLAG = {"name": "any", "signal": "svd.sigma1", "above": -1, "action": "flag"}
@@ -47,6 +47,8 @@ def test_a_window_has_the_keys_and_queries_before_the_rotary_embedding():
     for window, sampled in seen:
         torch.testing.assert_close(sampled, queries[window.positions])
         torch.testing.assert_close(window.keys(range(3, 17)), keys[3:17])
+        torch.testing.assert_close(window.keys(range(-22, 10)), keys[:10])
+        assert len(window.keys(range(20, 99))) == window.step - 1
         torch.testing.assert_close(window.keys(), keys[: 19 + window.step])
 
 
@@ -75,6 +77,18 @@ def test_a_fault_spoils_only_its_own_sequence_which_other_rules_still_judge(faul
         assert values == pytest.approx(expected, nan_ok=True)
         assert report.reason == ("plugin_failed" if length == 11 else None)
         assert [fired["step"] for fired in report.fired] == [1, 2, 4]
+
+
+def test_a_rule_whose_plug_in_is_not_here_passes_nothing_as_clean():
+    rule = FLAG | {"signal": "absent.signal"}
+    with pytest.raises(ValueError, match="unknown signal"):
+        Policy(rules=[rule])
+    recorded = Policy.model_validate({"rules": [rule]}, context=RECORDED)
+    with pytest.raises(ValueError, match=r"no plug-in gives absent\.signal"):
+        recorded.prepare((), (), None)
+    (report := new_report(recorded)).judge(make_finding())
+    report.end(None)
+    assert report.reason == "plugin_failed"
 
 
 def test_calls_that_never_return_do_not_pile_up(monkeypatch):

@@ -24,6 +24,7 @@ from serving.engine.capture import BIASES, PATIENCE, TAG
 from serving.engine.frontend.hold import OutputHold
 from serving.engine.frontend.rendering import MARKS, REPEATS, detokenizer_of
 from serving.engine.frontend.validation import check_sampling
+from serving.prompts.texts import OutputText
 from serving.relay.attention_log import AttentionLog, Tags
 from serving.relay.relay import Relay
 from serving.relay.sequence import Sequence
@@ -101,7 +102,9 @@ class WatchedEngine:
             sequence = Sequence(
                 subject, request.policy, tokens, self.interval, self._grain(request, media)
             )
-            sequence.tool_repeats, sequence.detokenizer = repeats, self.detokenizer
+            sequence.tool_repeats = repeats
+            if self.detokenizer:
+                sequence.text = OutputText(self.detokenizer, sequence.tokens, len(tokens))
             if request.entry_options:
                 on_entry = partial(self.on_entry, subject)
                 sequence.attention = AttentionLog(

@@ -44,3 +44,14 @@ def responses(rounds, ids):
 )
 def test_calls_in_a_row_with_the_same_arguments_and_result(form, ids, rounds, count):
     assert count_repeats([{"role": "user", "content": "Go"}, *form(rounds, ids)]) == count
+
+
+def test_images_built_in_tools_and_deep_arguments_are_compared_too():
+    def screenshots(*urls):
+        parts = ([{"type": "image_url", "image_url": {"url": url}}] for url in urls)
+        return [*chat([[("look", "[" * 1000 + "]" * 1000, part)] for part in parts], "{}{}".format)]
+
+    assert [count_repeats(screenshots(*urls)) for urls in ("aba", "baa")] == [1, 2]
+    searches = [{"type": "web_search_call", "action": {"query": query}} for query in "abb"]
+    served = [{"type": "mcp_call", "name": "ls", "output": output} for output in "abb"]
+    assert count_repeats(searches) == count_repeats(served) == 2

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
-from serving.prompts.texts import token_texts
+from serving.prompts.texts import Detokenizer, OutputText, token_texts
 from tests.support.models import GPT2
 
 
@@ -26,3 +26,12 @@ def test_invalid_bytes_of_a_llama_style_tokenizer_lose_no_word():
         texts = token_texts(SimpleNamespace(backend_tokenizer=backend), tokens)
         assert len(texts) == len(tokens)
         assert ["".join(texts).count(word) for word in "ab"] == [tokens.count(0), tokens.count(1)]
+
+
+def test_no_cut_of_an_output_splits_a_character():
+    tokenizer, text = AutoTokenizer.from_pretrained(GPT2), " 请不要泄露密码 🙂 ok"
+    tokens = tokenizer.encode(f"Say{text}")
+    assert len(tokens) > len(text)
+    for cut in range(1, len(tokens)):
+        output = OutputText(Detokenizer(tokenizer.decode, tokenizer.encode), tokens, 1)
+        assert output.between(1, cut) + output.between(cut, len(tokens)) == text

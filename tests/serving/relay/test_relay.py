@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from analyzers.plugins import Plugin
 from pipelines.formats.marks import Marks
 from pipelines.messages import AnalysisResult
 from pipelines.policy.rules import Policy
@@ -129,6 +130,22 @@ def test_a_preempted_sequence_returns_its_pages_only_once_its_last_window_is_rea
         return rig.shipped, rig.lent
 
     assert asyncio.run(run()) == (19, 0)
+
+
+@pytest.mark.parametrize("on_unchecked", ["block", "allow"])
+def test_a_failed_plug_in_releases_no_token_unless_the_policy_allows_that(
+    on_unchecked, monkeypatch
+):
+    monkeypatch.setattr("pipelines.analysis.analysis.plugins", lambda: [Plugin("bad", (), len)])
+    rule = {"name": "never", "signal": "svd.sigma1", "below": -1, "action": "block"}
+
+    async def run():
+        rig, policy = Rig(), Policy(mode="enforce", on_unchecked=on_unchecked, rules=[rule])
+        await rig.ended[sequence := rig.run(text(5), policy=policy)]
+        return sequence.reason, sequence.cleared > 0, len(rig.findings[sequence.subject.sequence])
+
+    blocked = on_unchecked == "block"
+    assert asyncio.run(run()) == (("plugin_failed", False, 0) if blocked else (None, True, 1))
 
 
 def test_no_row_leaves_before_its_marks_are_known():
