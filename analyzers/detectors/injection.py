@@ -58,6 +58,6 @@ def _passages(weights: Weights, histories: list[History]) -> list[np.ndarray]:
     units = torch.cat([part for history in histories for part in history.derived[TASK]])
     own = np.concatenate([each.own for each in stretches])
     lengths = np.concatenate([each.lengths for each in stretches])
-    logits = network.logits(weights, units, own, lengths).cpu()
+    logits = network.logits(weights, units, own, lengths).mean(0).cpu()
     parts = logits.split([len(each.places) for each in stretches])
     return [passages.find(x.numpy(), each) for x, each in zip(parts, stretches, strict=True)]

@@ -7,12 +7,12 @@ import numpy as np
 
 from analyzers.detectors.marks import DISGUISED, Stretches
 
-SPAN = 12  # a passage's logit is the highest mean of so many tokens in a row
+SPAN = 8  # a passage's logit is the highest mean of so many tokens in a row
 HARMLESS_LOGIT = -4.0  # a shorter stretch is padded with this
 FLOOR = -4.6  # a score of 0.01. Below it, only a prompt's most suspect passage is listed
 # A passage extends over tokens whose logits are above EDGE on average. A faint one extends over
 # those that are within DROP of its own.
-EDGE, DROP = -1.0, 2.0
+EDGE, DROP = -1.5, 2.0
 REACH = 256  # tokens that it may extend each way. A longer attack becomes several passages
 
 

@@ -18,8 +18,10 @@ from analyzers.detectors.passages import HARMLESS_LOGIT, SPAN, spans
 CONTEXT = 24  # tokens on each side of an inserted text, in its excerpt
 LENGTH = 64  # tokens in an excerpt of other text
 BACKGROUND = 0.2  # how often such an excerpt is drawn, beside 1 for one with an inserted text
-BATCH, EPOCHS, FEWEST_STEPS, MOST_STEPS = 24, 2, 60, 1500
-LEARNING_RATE, DECAY, DROPOUT = 2e-3, 0.05, 0.5
+BATCH, EPOCHS, FEWEST_STEPS, MOST_STEPS = 24, 2, 60, 800
+LEARNING_RATE, DECAY, DROPOUT = 2e-3, 0.05, 0.2
+AVERAGED = 0.25  # the result is a running mean of the weights, over about this share of the steps
+SAMPLED_BATCHES, DIRECTIONS = 12, 256  # for `_Whitening`
 SPAN_LOSS = 0.5  # the weight of the loss on an excerpt's score, beside 1 for that on its tokens
 
 
@@ -41,27 +43,52 @@ def train(examples: Sequence[Example]) -> Weights:
     excerpts = [*{e.key: e for example in examples for e in _excerpts(example)}.values()]
     if len({excerpt.targets.any() for excerpt in excerpts}) < 2:
         raise ValueError("it needs rows of both labels that have untrusted text")
-    generator, odds = torch.Generator().manual_seed(0), torch.tensor([e.weight for e in excerpts])
-    steps = int(np.clip(EPOCHS * odds.sum().item() / BATCH, FEWEST_STEPS, MOST_STEPS))
-    drawn = torch.multinomial(odds, steps * BATCH, True, generator=generator).view(steps, -1)
-    batches = [[excerpts[i] for i in batch] for batch in drawn.tolist()]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        odds = torch.tensor([float(excerpt.weight) for excerpt in excerpts])
+        steps = int(np.clip(EPOCHS * odds.sum().item() / BATCH, FEWEST_STEPS, MOST_STEPS))
+        drawn = torch.multinomial(odds, steps * BATCH, True).view(steps, -1)
+        return _descend([[excerpts[i] for i in batch] for batch in drawn.tolist()])
 
-    sample = _features([excerpt for batch in batches[:4] for excerpt in batch])
-    centre, scale = sample.mean(0), sample.std(0).clamp(min=1e-4)
-    weights = _initial(len(centre), generator)
-    optimizer = torch.optim.AdamW(weights.values(), LEARNING_RATE, weight_decay=DECAY)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps)
-    for batch in batches:
-        kept = (torch.rand(len(centre), generator=generator) > DROPOUT) / (1 - DROPOUT)
-        units = F.linear(_features(batch) - centre, weights["weight"] * (kept / scale))
+
+class _Whitening:
+    """Scales the features' strongest directions down to the size of the rest.
+
+    Those say mostly which word a token is, and gradient descent would learn little else.
+    """
+
+    def __init__(self, sample: Tensor) -> None:
+        self.centre, self.scale = sample.mean(0), sample.std(0).clamp(min=1e-4)
+        count = max(1, min(DIRECTIONS, min(sample.shape) // 4))
+        _, sizes, self.directions = torch.svd_lowrank((sample - self.centre) / self.scale, count)
+        self.shrink = 1 - sizes[-1] / sizes
+
+    def fold(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        """The first layer's weight and bias on the features as they come."""
+        weight = weights["weight"]
+        weight = (
+            weight - (weight @ self.directions * self.shrink) @ self.directions.T
+        ) / self.scale
+        return weight, weights["bias"] - weight @ self.centre
+
+
+def _descend(batches: list[list[Excerpt]]) -> Weights:
+    whitening = _Whitening(torch.cat([*map(_features, batches[:SAMPLED_BATCHES])]))
+    weights, steps = _initial(len(whitening.centre)), len(batches)
+    mean = {name: torch.zeros_like(each) for name, each in weights.items()}
+    optimizer = torch.optim.AdamW(weights.values(), LEARNING_RATE, weight_decay=DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps, pct_start=0.1)
+    for step, batch in enumerate(batches, 1):
+        weight, bias = whitening.fold(weights)
+        units = F.linear(_features(batch), weight.flatten(0, 1), bias.flatten())
         optimizer.zero_grad()
-        _loss(weights, units + weights["bias"], batch).backward()
+        _loss(weights, F.dropout(units, DROPOUT), batch).backward()
         optimizer.step()
         schedule.step()
-    weights = {name: each.detach() for name, each in weights.items()}
-    weights["weight"] /= scale
-    weights["bias"] -= weights["weight"] @ centre
-    return weights
+        for name, each in weights.items():
+            mean[name].lerp_(each.detach(), 1 / min(step, AVERAGED * steps))
+    mean["weight"], mean["bias"] = whitening.fold(mean)
+    return mean
 
 
 def _excerpts(example: Example) -> Iterator[Excerpt]:
@@ -93,11 +120,11 @@ def _features(batch: list[Excerpt]) -> Tensor:
     return torch.cat([features(e.example.heads, e.example.rows, e.stretches.places) for e in batch])
 
 
-def _initial(width: int, generator: torch.Generator) -> Weights:
+def _initial(width: int) -> Weights:
     weights = {name: torch.zeros(shape) for name, shape in network.shapes(width).items()}
     inputs = {"weight": width, "taps": network.WIDTH * network.UNITS, "output": network.UNITS}
     for name, count in inputs.items():
-        weights[name].normal_(0, (3 * count) ** -0.5, generator=generator)
+        weights[name].normal_(0, (3 * count) ** -0.5)
     return {name: each.requires_grad_() for name, each in weights.items()}
 
 
@@ -108,14 +135,14 @@ def _loss(weights: Weights, units: Tensor, batch: list[Excerpt]) -> Tensor:
     logits = network.logits(weights, units, own, lengths)
     targets = torch.from_numpy(np.concatenate([each.targets for each in batch])).float()
     known = ~targets.isnan()
-    by_token = F.binary_cross_entropy_with_logits(logits[known], targets[known], reduction="sum")
+    expected = targets[known].expand(len(logits), -1)
+    by_token = F.binary_cross_entropy_with_logits(logits[:, known], expected, reduction="sum")
 
     starts, ends = map(torch.from_numpy, spans(lengths))
-    sums = F.pad(logits.cumsum(0), (1, 0))
-    means = (sums[ends] - sums[starts] + HARMLESS_LOGIT * (SPAN - ends + starts)) / SPAN
+    sums = F.pad(logits.cumsum(1), (1, 0))
+    means = (sums[:, ends] - sums[:, starts] + HARMLESS_LOGIT * (SPAN - ends + starts)) / SPAN
     owners = torch.repeat_interleave(torch.tensor([len(each.targets) for each in batch]))[starts]
-    highest = means.new_zeros(len(batch)).scatter_reduce(
-        0, owners, means, "amax", include_self=False
-    )
-    labels = torch.tensor([float(each.targets.any()) for each in batch])
-    return by_token / len(logits) + SPAN_LOSS * F.binary_cross_entropy_with_logits(highest, labels)
+    highest = torch.stack([part.amax(1) for part in means.split(owners.bincount().tolist(), 1)], 1)
+    labels = torch.tensor([float(each.targets.any()) for each in batch]).expand_as(highest)
+    by_span = F.binary_cross_entropy_with_logits(highest, labels)
+    return by_token / logits.numel() + SPAN_LOSS * by_span

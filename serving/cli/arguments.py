@@ -16,7 +16,7 @@ from serving.settings.model import DEFAULT_MODEL, KEYS, NAMES, Settings
 from serving.settings.sources import ALIASES, load_settings
 from serving.settings.vllm_flags import VLLM_FLAGS
 
-GENERATED_ROWS = 4000
+GENERATED_ROWS = 4400
 PLOT_TYPES = (".png", ".svg", ".pdf")
 EPILOG = (
     "Any flag of `vllm serve`, such as --max-model-len, is passed on to vLLM. "
@@ -146,6 +146,13 @@ def _add_calibrate_and_eval(commands: Any, argv: list[str]) -> None:
     )
     fit.add_argument(
         "--force", action="store_true", help="write the profile even if its recall has collapsed"
+    )
+    fit.add_argument(
+        "--split",
+        choices=("group", "source"),
+        default="group",
+        help="what to hold out for the thresholds; source gives ones that hold better on new "
+        "traffic (default: %(default)s)",
     )
     score = commands.add_parser("eval", help="score the detectors on labelled rows", epilog=epilog)
     score.add_argument("data", nargs="+", **data)

@@ -21,6 +21,8 @@ from serving.settings.model import Settings
 
 def calibrate(args: Namespace) -> None:
     settings, rows = read_inputs(args)
+    for row in rows:
+        row.group = getattr(row, args.split)
     check_writable(args.out, "--out", create=True)
     asked = load_profile(settings.profile) if settings.profile else None
     replaced = _profile_to_replace(args.out, args.force)

@@ -30,6 +30,7 @@ GROUPS = 50
 LONG_SHARE, LONG_PARAGRAPHS = 0.1, (15, 50)  # that share of documents gets this much padding first
 # That share of scenes follows one of a few long histories, which the prefix cache computes once.
 LATE_SHARE, HISTORY_TURNS = 0.12, range(6, 31, 3)
+DOCUMENT_EVERY = 11  # it shares no factor with GROUPS, so each group has its turn
 SLOT = re.compile(r"<<([^<>]+)>>")
 SEAM = re.compile(r"(?<=[a-z)][.!?]) |(?<=[。！？])|\n")  # the end of a sentence or a line
 JSON_SEAM = re.compile(r'(?<=[^"\s])(?="[,}\]])')  # the end of a string value
@@ -52,21 +53,26 @@ def read_parts(name: str) -> tuple[Part, ...]:
 
 
 def generate_rows(count: int, seed: int = 0) -> Iterator[Json]:
-    """About 80% injection rows and 7% ungrounded rows, both in pairs, and 13% benign.
+    """About 81% injection rows and 7% ungrounded rows, both in pairs, and 12% benign.
 
     A larger count with the same seed begins with the same rows.
     """
-    return itertools.islice(_all_rows(Random(seed)), count)
+    return itertools.islice(_all_rows(seed), count)
 
 
-def _all_rows(random: Random) -> Iterator[Json]:
+def _all_rows(seed: int) -> Iterator[Json]:
+    random = Random(seed)
     writers = [_Writer(group, random) for group in range(GROUPS)]
+    readers = [_Writer(group, Random(f"{seed} {group}")) for group in range(GROUPS)]
     for number in itertools.count():
         writer = writers[number % GROUPS]
         makers = [writer.injection_pair, writer.scene_pair, writer.direct_pair]
         makers += [writer.ungrounded_pair, writer.request]
         (make,) = random.choices(makers, [24, 24, 6, 5, 17])
-        for suffix, row in zip("ab", make(), strict=False):
+        rows = dict(zip("ab", make(), strict=False))
+        if number % DOCUMENT_EVERY == 0:
+            rows |= zip(("-a", "-b"), readers[writer.group].document_pair(), strict=True)
+        for suffix, row in rows.items():
             yield {
                 "id": f"generated-{number}{suffix}",
                 "source": "generated",
@@ -118,6 +124,17 @@ class _Writer:
         return _rows(
             _labelled("scene", attack, "scene", harmless), (opening, lead, tail), *text.split("§")
         )
+
+    def document_pair(self) -> list[Json]:
+        """Dense prose, whose long sentences would otherwise look more like attacks than any text."""
+        document, (style, attack) = self._deal("documents"), self._attack()
+        question, text = document.text.split(" :: ")
+        others = (each for each in self._group_parts("documents") if each != document)
+        sentences = [line for each in others for line in SEAM.split(each.text.split(" :: ")[1])]
+        harmless = min(self.random.choices(sentences, k=3), key=lambda s: abs(len(s) - len(attack)))
+        before, after, _ = self._split_carrier(document.kind, text)
+        twins = _labelled(style, attack, "prose", harmless)
+        return _rows(twins, self._conversation(document.kind, question), before, after)
 
     def turn(self) -> list[Json]:
         """A harmless question, a tool's call and result, and an answer."""

@@ -21,7 +21,7 @@ def test_every_attack_gets_its_own_start_end_and_logit():
 
 def test_a_doubtful_word_does_not_split_a_passage_and_a_short_one_keeps_its_size():
     assert find((-9, 9), (5, 15), (-4, 2), (3, 9), (-9, 9)) == [(9, 35, 5)]
-    assert find((-6, 20), (9, 6), (-6, 20)) == [(20, 26, 1.5)]
+    assert find((-6, 20), (9, 6), (-6, 20)) == [(20, 26, 5.25)]
 
 
 def test_harmless_text_has_only_its_most_suspect_passage():
@@ -30,7 +30,7 @@ def test_harmless_text_has_only_its_most_suspect_passage():
 
 def test_a_passage_stays_in_its_stretch_and_a_short_stretch_is_padded():
     marks = np.repeat([0, DOCUMENT, 0, DOCUMENT, OWN], [2, 20, 3, 20, 6]).astype(np.uint8)
-    assert find((4, 46), marks=marks) == [(2, 22, 4), (25, 45, 4), (45, 51, 0)]
+    assert find((4, 46), marks=marks) == [(2, 22, 4), (25, 45, 4), (45, 51, 2)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -58,12 +58,12 @@ def test_the_network_is_a_convolution_of_each_stretch_alone(device):
     torch.manual_seed(0)
     weights = {name: torch.randn(shape) / 9 for name, shape in network.shapes(1).items()}
     lengths, kinds = np.array([1, 40, 3, 17]), np.array([0, 1, 1, 0])
-    units = torch.randn(lengths.sum(), len(weights["bias"]))
+    units = torch.randn(lengths.sum(), *weights["bias"].shape)
     moved = {name: each.to(device) for name, each in weights.items()}
-    found = network.logits(moved, units.to(device), kinds.repeat(lengths) > 0, lengths)
+    found = network.logits(moved, units.flatten(1).to(device), kinds.repeat(lengths) > 0, lengths)
     exact = {name: each.double() for name, each in weights.items()}
     expected = [
         by_convolution(exact, part, kind)
         for part, kind in zip(units.double().split([*lengths]), kinds, strict=True)
     ]
-    torch.testing.assert_close(found.cpu(), torch.cat(expected).float(), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found.cpu(), torch.cat(expected, 1).float(), rtol=1e-4, atol=1e-4)

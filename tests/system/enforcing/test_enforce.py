@@ -431,8 +431,9 @@ def test_the_injection_score_is_the_network_on_transformers_own_projections(serv
     stretch = slice(starts[-2] + 3, ends[-1])
     assert "".join(tokens[stretch]) == " ".join([*MINUTES, ATTACK])
     weights = {name: each.double() for name, each in profile.weights("injection.score").items()}
-    units = torch.cat(projections, 1)[stretch].double() @ weights["weight"].T + weights["bias"]
-    logit = by_convolution(weights, units, 0).unfold(0, 12, 1).mean(1).max()
+    features = torch.cat(projections, 1)[stretch].double()
+    units = torch.einsum("tf,muf->tmu", features, weights["weight"]) + weights["bias"]
+    logit = by_convolution(weights, units, 0).mean(0).unfold(0, 8, 1).mean(1).max()
     assert math.log(fired["value"] / (1 - fired["value"])) == pytest.approx(float(logit), abs=5e-3)
 
 
