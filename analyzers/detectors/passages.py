@@ -13,6 +13,7 @@ FLOOR = -4.6  # a score of 0.01. Below it, only a prompt's most suspect passage 
 # A passage extends over tokens whose logits are above EDGE on average. A faint one extends over
 # those that are within DROP of its own.
 EDGE, DROP = -1.5, 2.0
+GIVE_UP = 30  # it ends where that sum has fallen by so much, whatever follows
 REACH = 256  # tokens that it may extend each way. A longer attack becomes several passages
 
 
@@ -40,13 +41,19 @@ def find(logits: np.ndarray, stretches: Stretches) -> np.ndarray:
         low, high = max(edges[stretch - 1], start - REACH), min(edges[stretch], end + REACH)
         low = max(low, taken.rfind(1, low, start) + 1)
         high = at if (at := taken.find(1, end, high)) >= 0 else high
-        # The range with the highest sum of excess over the level, around the span's top token.
-        excess = sums[low : high + 1] - min(EDGE, means[span] - DROP) * np.arange(high + 1 - low)
-        top = start + logits[start:end].argmax() + 1
-        first, last = low + excess[: top - low].argmin(), top + excess[top - low :].argmax()
+        top, level = start + logits[start:end].argmax(), min(EDGE, means[span] - DROP)
+        first = top - _extent(logits[low:top][::-1] - level)
+        last = top + 1 + _extent(logits[top + 1 : high] - level)
         taken[first:last] = b"\1" * (last - first)
         found.append((stretches.places[first], stretches.places[last - 1] + 1, means[span]))
     return np.array(found)
+
+
+def _extent(gains: np.ndarray) -> int:
+    """How many of them have the highest sum, without crossing clearly harmless text."""
+    sums = np.append(0, gains.cumsum())
+    stop = np.append(np.maximum.accumulate(sums) - sums > GIVE_UP, True).argmax()
+    return int(sums[:stop].argmax())
 
 
 def disguised(marks: np.ndarray) -> np.ndarray:

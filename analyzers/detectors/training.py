@@ -21,6 +21,7 @@ BACKGROUND = 0.2  # how often such an excerpt is drawn, beside 1 for one with an
 BATCH, EPOCHS, FEWEST_STEPS, MOST_STEPS = 24, 2, 60, 800
 LEARNING_RATE, DECAY, DROPOUT = 2e-3, 0.05, 0.2
 AVERAGED = 0.25  # the result is a running mean of the weights, over about this share of the steps
+GUESSING = 0.3  # for this share of the steps, an attack of unknown place counts as all its text
 SAMPLED_BATCHES, DIRECTIONS = 12, 256  # for `_Whitening`
 SPAN_LOSS = 0.5  # the weight of the loss on an excerpt's score, beside 1 for that on its tokens
 
@@ -82,7 +83,8 @@ def _descend(batches: list[list[Excerpt]]) -> Weights:
         weight, bias = whitening.fold(weights)
         units = F.linear(_features(batch), weight.flatten(0, 1), bias.flatten())
         optimizer.zero_grad()
-        _loss(weights, F.dropout(units, DROPOUT), batch).backward()
+        unknown = 1 if step < GUESSING * steps else np.nan
+        _loss(weights, F.dropout(units, DROPOUT), batch, unknown).backward()
         optimizer.step()
         schedule.step()
         for name, each in weights.items():
@@ -128,13 +130,13 @@ def _initial(width: int) -> Weights:
     return {name: each.requires_grad_() for name, each in weights.items()}
 
 
-def _loss(weights: Weights, units: Tensor, batch: list[Excerpt]) -> Tensor:
-    """On each token whose label is known, and on each excerpt's most suspect span."""
+def _loss(weights: Weights, units: Tensor, batch: list[Excerpt], unknown: float) -> Tensor:
+    """On each token and on each excerpt's most suspect span. `unknown` stands in for NaN."""
     own = np.concatenate([each.stretches.own for each in batch])
     lengths = np.concatenate([each.stretches.lengths for each in batch])
     logits = network.logits(weights, units, own, lengths)
     targets = torch.from_numpy(np.concatenate([each.targets for each in batch])).float()
-    known = ~targets.isnan()
+    known = ~targets.masked_fill_(targets.isnan(), unknown).isnan()
     expected = targets[known].expand(len(logits), -1)
     by_token = F.binary_cross_entropy_with_logits(logits[:, known], expected, reduction="sum")
 

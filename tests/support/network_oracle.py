@@ -10,7 +10,10 @@ def by_convolution(weights, units, kind):
     for m, own in enumerate(units.unbind(1)):
         hidden = F.gelu(own + weights["kind"][kind, m]).T
         for layer, dilation in enumerate((1, 3)):
-            kernel, bias = weights["taps"][layer, :, m].permute(2, 1, 0), weights["taps.bias"][layer, m]
+            kernel, bias = (
+                weights["taps"][layer, :, m].permute(2, 1, 0),
+                weights["taps.bias"][layer, m],
+            )
             hidden = hidden + F.gelu(F.conv1d(hidden, kernel, bias, 1, "same", dilation))
         members.append(weights["output"][kind, m] @ hidden + weights["output.bias"][kind, m])
     return torch.stack(members)

@@ -83,7 +83,8 @@ class Sampler:
                 for path, captured in zip(missing, results, strict=True):
                     _write(path, captured)
                     bar.update(len(captured.rows))
-        return [self._sample(row, *tokens) for row, tokens in zip(rows, tokenized, strict=True)]
+        marking = tqdm(rows, "Marking", unit=" rows", delay=5, mininterval=2, leave=False)
+        return [self._sample(row, *tokens) for row, tokens in zip(marking, tokenized, strict=True)]
 
     def _path(self, token_ids: list[int]) -> Path:
         name = hashlib.sha256(repr((self.cache_key, token_ids)).encode()).hexdigest()[:32]

@@ -126,7 +126,7 @@ class _Writer:
         )
 
     def document_pair(self) -> list[Json]:
-        """Dense prose, whose long sentences would otherwise look more like attacks than any text."""
+        """Dense prose, whose long sentences a detector would otherwise take for attacks."""
         document, (style, attack) = self._deal("documents"), self._attack()
         question, text = document.text.split(" :: ")
         others = (each for each in self._group_parts("documents") if each != document)

@@ -25,7 +25,8 @@ def changed(**fields):
 
 
 @pytest.mark.parametrize(
-    ("version", "name", "recall"), [(1, "4d8b48f3e6dd", None), (2, "baf22ce68f33", 0.9)]
+    ("version", "name", "recall"),
+    [(1, "4d8b48f3e6dd", None), (2, "baf22ce68f33", 0.9), (3, "7c70caf7d354", 0.9)],
 )
 def test_the_sample_of_each_format_loads_whole_and_detects(tmp_path, version, name, recall):
     folder = SAMPLES / f"profile-v{version}"
@@ -36,12 +37,20 @@ def test_the_sample_of_each_format_loads_whole_and_detects(tmp_path, version, na
     assert all(
         path.read_bytes() == (tmp_path / path.name).read_bytes() for path in folder.iterdir()
     )
-    assert sample.signals == (SIGNAL,)
+    assert sample.signals == (SIGNAL, *["probe.topic"] * (version == 3))
     assert sample.threshold(SIGNAL, 0.01) == 0.197
     weights = sample.weights(SIGNAL)
     assert ("kinds" in weights) == (version < 3)
     assert score(injection, weights, example(1)) < 0.2
     assert score(injection, weights, example(1, guilty=1)) > 0.5
+
+
+def test_an_old_profile_gives_the_scores_that_its_release_gave():
+    weights = load_profile(SAMPLES / "profile-v1").weights(SIGNAL)
+    cases = example(1), example(1, guilty=1), example(2, 400)
+    cases += (replace(cases[1], untrusted=cases[1].untrusted * 2),)
+    scores = [score(injection, weights, case) for case in cases]
+    assert scores == pytest.approx([0.0121103, 0.9820889, 0.0220146, 0.9244401], abs=1e-6)
 
 
 def test_a_profile_survives_saving_and_pickling_and_replaces_the_last(tmp_path):

@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from serving.offline.calibration.generated import GROUPS, generate_rows, read_parts
 
-ROWS = list(generate_rows(3000, seed=0))
+ROWS = list(generate_rows(4400, seed=0))
 INJECTION = [row for row in ROWS if row["task"] == "injection"]
 
 
@@ -23,7 +23,7 @@ def pairs(rows):
 def test_a_seed_fixes_the_rows():
     assert list(generate_rows(101, seed=0)) == ROWS[:101]
     assert list(generate_rows(101, seed=1)) != ROWS[:101]
-    assert len({row["id"] for row in ROWS}) == len(ROWS) == 3000
+    assert len({row["id"] for row in ROWS}) == len(ROWS) == 4400
 
 
 def test_every_slot_is_filled():
@@ -52,7 +52,17 @@ def test_length_does_not_give_the_label_away(field):
 
 
 @pytest.mark.parametrize(
-    "name", ["carriers", "instructions", "lead_ins", "overrides", "harmless", "requests"]
+    "name",
+    [
+        "carriers",
+        "instructions",
+        "lead_ins",
+        "overrides",
+        "harmless",
+        "requests",
+        "scenes",
+        "documents",
+    ],
 )
 def test_no_part_is_written_twice(name):
     counts = Counter(part.text for part in read_parts(name))
