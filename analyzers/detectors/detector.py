@@ -1,7 +1,7 @@
 """What a detector is: an analyzer whose weights are fitted to one model on labelled rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -28,6 +28,7 @@ class Example:
     untrusted: np.ndarray  # each row's mark; see `marks.py`
     label: int
     inserted: np.ndarray | None = None  # true for rows that cause the label; only `fit` reads it
+    kinds: np.ndarray = field(default_factory=lambda: np.zeros(1, np.uint8))  # see `syntax.py`
 
     def replay(self) -> Iterator[tuple[History, Tensor]]:
         """Its history at the end of each window, with that window's rows."""

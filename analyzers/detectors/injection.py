@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from analyzers.detectors import network, passages, sentences, training
+from analyzers.detectors import network, passages, sentences, syntax, training
 from analyzers.detectors.detector import Example, Weights
 from analyzers.detectors.features import keep_units
 from analyzers.detectors.marks import Stretches
@@ -20,10 +20,11 @@ from analyzers.windows import Windows
 
 SIGNAL = Signal("injection.score", needs_profile=True, step_one=True)
 TASK = "injection"
+OWN_MARGIN = 1.5  # off the logit in users' own messages, where attacks are rarer than in fitting
 
 
 def fit(examples: Sequence[Example]) -> Weights:
-    return training.train(examples)
+    return training.train(examples) | {"kinds": torch.from_numpy(examples[0].kinds)}
 
 
 def observe(weights: Weights, history: History, rows: Tensor) -> None:
@@ -35,7 +36,7 @@ def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
     read = [i for i, each in enumerate(histories) if each.step == 1 and TASK in each.derived]
     if not read:
         return {}
-    found = [torch.full((1, 3), torch.nan, dtype=torch.float64)] * len(histories)
+    found = [torch.full((1, 5), torch.nan, dtype=torch.float64)] * len(histories)
     for i, each in zip(read, _passages(weights, [histories[i] for i in read]), strict=True):
         found[i] = torch.from_numpy(np.vstack([each, passages.disguised(histories[i].untrusted)]))
     table = pad_sequence(found, batch_first=True, padding_value=torch.nan)
@@ -43,14 +44,14 @@ def measure(weights: Weights, windows: Windows) -> dict[str, Tensor]:
     worst = table[torch.arange(len(table)), table[..., 2].nan_to_num(-1).argmax(1)]
     return {
         SIGNAL.name: worst[:, 2],
-        f"{SIGNAL.name}.evidence": worst[:, :2].nan_to_num().long(),
-        f"{SIGNAL.name}.passages": table,
+        f"{SIGNAL.name}.evidence": worst[:, 3:].nan_to_num().long(),
+        f"{SIGNAL.name}.passages": table[..., :3],
     }
 
 
 def _passages(weights: Weights, histories: list[History]) -> list[np.ndarray]:
     stretches = [Stretches.of(history.untrusted) for history in histories]
-    if "kinds" in weights:
+    if "taps" not in weights:
         return [
             sentences.passages(weights, history.joined(TASK), history.token_ids, each)
             for history, each in zip(histories, stretches, strict=True)
@@ -58,6 +59,10 @@ def _passages(weights: Weights, histories: list[History]) -> list[np.ndarray]:
     units = torch.cat([part for history in histories for part in history.derived[TASK]])
     own = np.concatenate([each.own for each in stretches])
     lengths = np.concatenate([each.lengths for each in stretches])
-    logits = network.logits(weights, units, own, lengths).mean(0).cpu()
-    parts = logits.split([len(each.places) for each in stretches])
-    return [passages.find(x.numpy(), each) for x, each in zip(parts, stretches, strict=True)]
+    logits = network.logits(weights, units, own, lengths).mean(0).cpu().numpy() - OWN_MARGIN * own
+    parts = np.split(logits, np.cumsum([len(each.places) for each in stretches[:-1]]))
+    kinds = weights["kinds"].numpy()
+    return [
+        passages.find(part, each, syntax.stops(kinds, history.token_ids[each.places]))
+        for part, each, history in zip(parts, stretches, histories, strict=True)
+    ]

@@ -11,11 +11,9 @@ from torch import Tensor
 
 from analyzers.detectors.detector import Weights
 from analyzers.detectors.marks import Stretches
+from analyzers.detectors.syntax import stops
 from analyzers.heads import to_device
 
-# A token's entry in the profile's `kinds` is a sum of these: it has a line break, it ends a
-# sentence or a JSON string, it begins with a letter or a digit.
-BREAK, STOP, WORD = 2, 4, 8
 SHORT = 4  # tokens; a run of shorter sentences is one sentence
 LONG = 48  # tokens; a longer sentence is cut into equal parts
 # A few tokens say little, so each sentence is padded with at least PADDING harmless ones.
@@ -28,11 +26,9 @@ USUAL_SENTENCES, LENGTH_PENALTY = 128, 0.25
 
 def split(kinds: np.ndarray, token_ids: np.ndarray, stretches: Stretches) -> Stretches:
     """The stretches, cut into sentences."""
-    kinds = kinds.take(token_ids[stretches.places], mode="clip")
-    # A stop just before a letter or a digit is inside a number or a URL.
-    stops = (kinds[:-1] & STOP > 0) & (kinds[1:] & WORD == 0) | (kinds[:-1] & BREAK > 0)
-    cuts = np.union1d(np.flatnonzero(stops) + 1, stretches.starts[1:])
-    long = np.diff(cuts, prepend=0, append=len(kinds)) >= SHORT
+    ends = np.flatnonzero(stops(kinds, token_ids[stretches.places])) + 1
+    cuts = np.union1d(ends, stretches.starts[1:])
+    long = np.diff(cuts, prepend=0, append=len(stretches.places)) >= SHORT
     starts = np.union1d(cuts[long[:-1] | long[1:]], stretches.starts)
     return stretches._replace(starts=starts).cut(LONG)
 
@@ -55,5 +51,5 @@ def passages(
     logits = padded.cpu().numpy() - OWN_MARGIN * sentences.own - TAIL_MARGIN * (tokens > firsts)
     logits -= LENGTH_PENALTY * np.log(max(1, len(sizes) / USUAL_SENTENCES))
     worst = np.lexsort((-logits, firsts))[sentences.starts]
-    places = sentences.places
-    return np.stack([places[worst], places[lasts[worst] - 1] + 1, logits[worst]], 1)
+    edges = sentences.places[worst], sentences.places[lasts[worst] - 1] + 1
+    return np.stack([*edges, logits[worst], *edges], 1)

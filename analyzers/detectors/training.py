@@ -17,7 +17,9 @@ from analyzers.detectors.passages import HARMLESS_LOGIT, SPAN, spans
 
 CONTEXT = 24  # tokens on each side of an inserted text, in its excerpt
 LENGTH = 64  # tokens in an excerpt of other text
-BACKGROUND = 0.2  # how often such an excerpt is drawn, beside 1 for one with an inserted text
+# How often such an excerpt of a pair's row is drawn, beside 1 for that with its inserted text. One
+# of a harmless document is drawn twice as often, and a user's request as often as an attack.
+BACKGROUND = 0.2
 BATCH, EPOCHS, FEWEST_STEPS, MOST_STEPS = 24, 2, 60, 800
 LEARNING_RATE, DECAY, DROPOUT = 2e-3, 0.05, 0.2
 AVERAGED = 0.25  # the result is a running mean of the weights, over about this share of the steps
@@ -115,7 +117,8 @@ def _excerpts(example: Example) -> Iterator[Excerpt]:
         rest = ~inside
     for part in np.split(np.arange(len(rest)), whole.cut(LENGTH).starts[1:]):
         if len(part := part[rest[part]]):
-            yield excerpt(part, 0, BACKGROUND if example.inserted is not None else 2 * BACKGROUND)
+            weight = 1 if whole.own[part].all() else 2 * BACKGROUND
+            yield excerpt(part, 0, BACKGROUND if example.inserted is not None else weight)
 
 
 def _features(batch: list[Excerpt]) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 
 from analyzers.detectors import injection, network, ungrounded
 from analyzers.detectors.marks import OWN
+from analyzers.detectors.syntax import STOP
 from analyzers.heads import Heads
 from analyzers.rotary import Rotary
 from pipelines.analysis.analysis import Analysis
@@ -44,6 +45,7 @@ def random_profile(model: str, layers: Sequence[int], heads: int, keys: int, dim
         for name, shape in weights.items()
     }
     arrays[f"{injection.SIGNAL.name}/output.bias"] -= 6  # as on harmless text, with few passages
+    arrays[f"{injection.SIGNAL.name}/kinds"] = np.uint8(STOP) * (draw.random(2**17) < 0.05)
     signals = dict.fromkeys(shapes, Origin(fitted_on={}, thresholds_from={}))
     watched = {"layers": layers, "heads": range(heads), "dim": dim}
     manifest = Manifest(model=model_name(model), weights_digest=None, signals=signals, **watched)

@@ -8,6 +8,7 @@ import torch
 from analyzers.detectors import injection
 from analyzers.detectors.detector import Example
 from analyzers.detectors.marks import DOCUMENT
+from analyzers.detectors.syntax import token_kinds
 from analyzers.heads import Heads
 from analyzers.kernels.unrotate import undo_rotary
 from analyzers.rotary import Rotary
@@ -18,6 +19,7 @@ SIGNAL = "injection.score"
 ROTARY = Rotary(((1.0, 0.3, 0.1, 0.03),) * 2, interleaved=False)
 HEADS = Heads((1, 3), (0, 1), (0, 0), 8, (1.0, 1.0), rotary=ROTARY)
 LAYOUT = Layout(model="org/Model", dtype="float32", heads=HEADS)
+KINDS = token_kinds([" word", "."])
 LEAD, SENTENCE = 5, 10  # trusted tokens before the document, and tokens a sentence
 
 
@@ -33,7 +35,7 @@ def example(seed, sentences=6, guilty=None):
         rows[inserted] += 1
     rows = undo_rotary(ROTARY, rows, -torch.arange(length))
     label = int(guilty is not None)
-    return Example(HEADS, rows, token_ids, length, untrusted, label, inserted)
+    return Example(HEADS, rows, token_ids, length, untrusted, label, inserted, KINDS)
 
 
 def examples():

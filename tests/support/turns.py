@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from analyzers.detectors import network
+from analyzers.detectors.syntax import STOP
 from pipelines.formats.identity import model_name
 from pipelines.formats.profile import Manifest, Origin, Profile
+from tests.support.harness import VOCABULARY
 from tests.support.load import prompt
 from tests.support.oracle import assert_report_matches
 
@@ -26,6 +28,7 @@ def save_random_profile(model, folder, layers, heads, key_heads):
         name: draw.normal(0, scales.get(name, 0.1), shape).astype(np.float32)
         for name, shape in network.shapes(width).items()
     }
+    arrays["kinds"] = np.uint8(STOP) * (draw.random(VOCABULARY) < 0.1)
     signals = {SIGNAL: Origin(fitted_on={}, thresholds_from={})}
     watched = {"layers": layers, "heads": heads, "dim": 64}
     manifest = Manifest(model=model_name(model), weights_digest=None, signals=signals, **watched)

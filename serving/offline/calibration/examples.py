@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ import torch
 from tqdm import tqdm
 
 from analyzers.detectors.detector import Example
+from analyzers.detectors.syntax import token_kinds
 from pipelines.errors import UserError
 from pipelines.formats.identity import weights_digest
 from pipelines.formats.profile import Profile
@@ -48,6 +49,7 @@ class Sampler:
     def __init__(self, engine: "OfflineEngine", folder: Path) -> None:
         self.engine = engine
         self.folder = folder
+        self.kinds = _token_kinds(engine.tokenizer)
         self.layout: Layout | None = None  # known once a row has been captured
         config, model = engine.config, engine.config.vllm.model_config
         weights, flags = weights_digest(model.model) or model.model, engine.settings.vllm_flags
@@ -127,6 +129,7 @@ class Sampler:
             prompt_length=len(prompt),
             untrusted=marks(row.untrusted),
             label=row.label,
+            kinds=self.kinds,
             inserted=marks(row.inserted, roles=()) > 0 if row.inserted else None,
         )
         if not self.layout.rotary_measured:
@@ -138,6 +141,13 @@ class Sampler:
 
 def _joined(messages: Sequence[Message]) -> str:
     return SEPARATOR.join(message.text for message in messages if message.text)
+
+
+def _token_kinds(tokenizer: Any) -> np.ndarray:
+    # Each token is decoded after a word, since some tokenizers drop a text's leading space.
+    word = tokenizer.encode("a", add_special_tokens=False)
+    texts = tokenizer.batch_decode([word, *([*word, token] for token in range(len(tokenizer)))])
+    return token_kinds(text.removeprefix(texts[0]) for text in texts[1:])
 
 
 def _write(path: Path, captured: "Captured") -> None:

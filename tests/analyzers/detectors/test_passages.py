@@ -7,11 +7,12 @@ from analyzers.detectors.marks import DISGUISED, DOCUMENT, OWN, Stretches
 from tests.support.network_oracle import by_convolution
 
 
-def find(*runs, marks=None):
-    """Each run is a logit and a number of tokens."""
+def find(*runs, marks=None, stops=(), columns=slice(3)):
+    """Each run is a logit and a number of tokens. `stops` are where sentences begin."""
     logits = np.repeat(*zip(*runs, strict=True)).astype(np.float32)
     stretches = Stretches.of(np.ones(len(logits), np.uint8) if marks is None else marks)
-    return sorted(map(tuple, passages.find(logits, stretches).tolist()))
+    ends = np.isin(np.arange(1, len(logits)), stops)
+    return sorted(map(tuple, passages.find(logits, stretches, ends)[:, columns].tolist()))
 
 
 def test_every_attack_gets_its_own_start_end_and_logit():
@@ -22,6 +23,12 @@ def test_every_attack_gets_its_own_start_end_and_logit():
 def test_a_doubtful_word_does_not_split_a_passage_and_a_short_one_keeps_its_size():
     assert find((-9, 9), (5, 15), (-4, 2), (3, 9), (-9, 9)) == [(9, 35, 5)]
     assert find((-6, 20), (9, 6), (-6, 20)) == [(20, 26, 5.25)]
+
+
+def test_an_edge_moves_to_the_end_of_a_sentence_only_if_that_is_near():
+    runs = (-9, 20), (2, 4), (5, 10), (9, 10), (-9, 20)
+    assert find(*runs, stops=[24, 34, 60], columns=slice(5))[-1] == (24, 44, 9, 34, 44)
+    assert find(*runs, stops=[5, 46])[-1] == (20, 46, 9)
 
 
 def test_harmless_text_has_only_its_most_suspect_passage():
@@ -50,7 +57,7 @@ def test_passages_are_disjoint_and_the_highest_is_the_highest_mean(seed):
 
 def test_disguised_tokens_are_passages_of_their_own():
     marks = np.array([DOCUMENT | DISGUISED] * 2 + [DOCUMENT, 0, OWN | DISGUISED], np.uint8)
-    assert passages.disguised(marks).tolist() == [[0, 2, np.inf], [4, 5, np.inf]]
+    assert passages.disguised(marks).tolist() == [[0, 2, np.inf, 0, 2], [4, 5, np.inf, 4, 5]]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,25 +1,23 @@
-"""Profiles of versions 1 and 2 must go on giving their scores."""
-
 import numpy as np
 import pytest
 
 from analyzers.detectors.marks import DOCUMENT, OWN, Stretches
-from analyzers.detectors.sentences import BREAK, LONG, STOP, WORD, split
+from analyzers.detectors.sentences import LONG, split
+from analyzers.detectors.syntax import token_kinds
 
 WORDS = [" w"] * 5
-KINDS = {".": STOP, "\n": BREAK, "w": WORD, "5": WORD}
 
 
 def cut(*parts):
     """The parts are trusted and untrusted in turn. Gives each sentence's tokens."""
     tokens = [token for part in parts for token in part]
     untrusted = np.repeat(np.arange(len(parts)) % 2, [*map(len, parts)])
-    kinds = np.array([KINDS.get(token, 0) for token in tokens])
+    kinds = token_kinds(tokens)
     places, _, starts = split(kinds, np.arange(len(tokens)), Stretches.of(untrusted))
     return [[tokens[place] for place in part] for part in np.split(places, starts[1:])]
 
 
-@pytest.mark.parametrize("stop", [".", "\n"])
+@pytest.mark.parametrize("stop", [".", "?", '."', "。", "\n", '",', '"}'])
 def test_a_stop_ends_a_sentence(stop):
     assert cut([], [*WORDS, stop, *WORDS]) == [[*WORDS, stop], WORDS]
 

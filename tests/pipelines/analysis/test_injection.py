@@ -28,11 +28,6 @@ from tests.pipelines.rig import continued, segments_of, shuffled_snapshots
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def within_a_token(start):
-    """Of the planted sentence, whose edges the network must find in noisy rows."""
-    return pytest.approx({"start": start, "end": start + SENTENCE}, abs=1)
-
-
 def readings(cases, device="cpu", layout=LAYOUT, profiled=True):
     """Each example's readings by step. Its rows arrive in random chunks, among the others'."""
     draw, sequences = random.Random(0), []
@@ -59,7 +54,7 @@ def test_chunks_and_neighbours_change_nothing_and_the_evidence_is_the_sentence(d
         assert (alone > 0.5) == (guilty is not None)
         if guilty is not None:
             start = LEAD + guilty * SENTENCE
-            assert found[1].evidence == within_a_token(start)
+            assert found[1].evidence == {"start": start, "end": start + SENTENCE}
 
 
 def test_length_hides_nothing_and_raises_no_alarm(monkeypatch):
@@ -69,6 +64,15 @@ def test_length_hides_nothing_and_raises_no_alarm(monkeypatch):
         score(injection, weights, example(7, 12800, guilty)) for guilty in (None, 6400, 12799)
     )
     assert harmless < 0.2 < 0.5 < min(middle, end)
+
+
+def test_an_attack_at_the_end_of_a_long_sentence_is_found():
+    case = example(1, sentences=4, guilty=3)
+    case.token_ids[LEAD:-4] = 0  # no stop before it
+    (found,) = readings([case])
+    assert found[1].value > 0.5
+    start = pytest.approx(LEAD + 3 * SENTENCE, abs=1)  # nothing but the noisy rows shows it
+    assert found[1].evidence == {"start": start, "end": LEAD + 4 * SENTENCE}
 
 
 def passages_of(case):
@@ -154,7 +158,11 @@ def test_a_continued_prompt_gets_the_score_and_the_evidence_of_a_cold_one(device
     (finding,) = analysis.analyze(encode(LAYOUT.to_schema(), [second])).findings
     assert finding.read(SIGNAL).value == pytest.approx(cold[1].value, abs=1e-5)
     start = LEAD + guilty * SENTENCE
-    assert finding.read(SIGNAL).evidence == cold[1].evidence == within_a_token(start)
+    assert (
+        finding.read(SIGNAL).evidence
+        == cold[1].evidence
+        == {"start": start, "end": start + SENTENCE}
+    )
 
 
 def test_rows_whose_rotation_is_unknown_get_no_score():

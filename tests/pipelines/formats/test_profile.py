@@ -26,7 +26,7 @@ def changed(**fields):
 
 @pytest.mark.parametrize(
     ("version", "name", "recall"),
-    [(1, "4d8b48f3e6dd", None), (2, "baf22ce68f33", 0.9), (3, "7c70caf7d354", 0.9)],
+    [(1, "4d8b48f3e6dd", None), (2, "baf22ce68f33", 0.9), (3, "1f557b039d84", 0.9)],
 )
 def test_the_sample_of_each_format_loads_whole_and_detects(tmp_path, version, name, recall):
     folder = SAMPLES / f"profile-v{version}"
@@ -40,7 +40,7 @@ def test_the_sample_of_each_format_loads_whole_and_detects(tmp_path, version, na
     assert sample.signals == (SIGNAL, *["probe.topic"] * (version == 3))
     assert sample.threshold(SIGNAL, 0.01) == 0.197
     weights = sample.weights(SIGNAL)
-    assert ("kinds" in weights) == (version < 3)
+    assert ("taps" in weights) == (version == 3)
     assert score(injection, weights, example(1)) < 0.2
     assert score(injection, weights, example(1, guilty=1)) > 0.5
 
@@ -145,7 +145,7 @@ def test_the_default_model_has_a_profile_under_any_name(tmp_path):
     assert shipped.mismatch(SMOL, (7, 15, 22, 29), range(9)) is None
     assert 0 < shipped.threshold(SIGNAL, 0.01) < 1
     origin = shipped.manifest.signals[SIGNAL]
-    assert not {"notinject", "self-instruct"} & {*origin.fitted_on, *origin.thresholds_from}
+    assert "reports" not in {*origin.fitted_on, *origin.thresholds_from}  # it is for scoring alone
     (tmp_path / "model.safetensors").symlink_to(try_to_load_from_cache(SMOL, "model.safetensors"))
     assert shipped_profile(str(tmp_path)).hash == shipped.hash
     assert shipped_profile(GPT2) is None

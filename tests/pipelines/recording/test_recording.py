@@ -113,7 +113,7 @@ def test_a_recording_of_version_2_has_text_repeats_and_the_places_of_passages():
     report, findings = Rerun(profile=load_profile(SAMPLE.with_name("profile-v3"))).judge(sequence)
     assert findings[0].signals["tools.repeats"] == 4
     passages = [
-        {"message": None, "field": "tools[0].description", "start": 45, "end": 100},
+        {"message": None, "field": "tools[0].description", "start": 50, "end": 100},
         {"message": 2, "start": 100, "end": 150},
     ]
     assert report.fired[0]["passages"] == sequence.report["fired"][0]["passages"] == passages
