@@ -39,6 +39,7 @@ class History:
         self.memory: dict[str, Tensor] = {}  # what signals carry from one window to the next
         self.output_text: str | None = None  # of the output's rows, if the replica has sent it
         self.tool_repeats: int | None = None  # known at step 1, if the prompt was a conversation
+        self.floor = 0.5  # no rule fires on a passage with a lower score
         self.incomplete = False  # whether a plug-in has failed on it
 
     @property

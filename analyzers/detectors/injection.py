@@ -61,8 +61,9 @@ def _passages(weights: Weights, histories: list[History]) -> list[np.ndarray]:
     lengths = np.concatenate([each.lengths for each in stretches])
     logits = network.logits(weights, units, own, lengths).mean(0).cpu().numpy() - OWN_MARGIN * own
     parts = np.split(logits, np.cumsum([len(each.places) for each in stretches[:-1]]))
-    kinds = weights["kinds"].numpy()
-    return [
-        passages.find(part, each, syntax.stops(kinds, history.token_ids[each.places]))
-        for part, each, history in zip(parts, stretches, histories, strict=True)
-    ]
+    kinds, found = weights["kinds"].numpy(), []
+    floors = torch.tensor([each.floor for each in histories], dtype=torch.float64).clamp(0, 1)
+    for part, each, history, floor in zip(parts, stretches, histories, floors.logit(), strict=True):
+        stops = syntax.stops(kinds, history.token_ids[each.places])
+        found.append(passages.find(part, each, stops, float(floor)))
+    return found

@@ -10,7 +10,6 @@ from analyzers.detectors.marks import DISGUISED, Stretches
 
 SPAN = 8  # a passage's logit is the highest mean of so many tokens in a row
 HARMLESS_LOGIT = -4.0  # a shorter stretch is padded with this
-FLOOR = -4.6  # a score of 0.01. Below it, only a prompt's most suspect passage is listed
 # A passage is the range with the highest sum of logits above a level. That is EDGE and a share of
 # its own logit, since the convolutions smear a high one further, but at least DROP below its own.
 EDGE, EDGE_SHARE, DROP = -2.0, 0.3, 2.0
@@ -27,15 +26,16 @@ def spans(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return starts, starts + np.minimum(lengths, SPAN).repeat(counts)
 
 
-def find(logits: np.ndarray, stretches: Stretches, stops: np.ndarray) -> np.ndarray:
+def find(logits: np.ndarray, stretches: Stretches, stops: np.ndarray, floor: float) -> np.ndarray:
     """Takes the most suspect span, extends it to a passage, and repeats that on what is left.
 
-    `stops` says of each token but the last whether a sentence ends with it.
+    `stops` says of each token but the last whether a sentence ends with it. Of the passages
+    whose logit is below `floor`, which would be most of the work, only the highest is found.
     """
     starts, ends = spans(stretches.lengths)
     sums = np.append(0, logits.cumsum(dtype=np.float64))
     means = (sums[ends] - sums[starts] + HARMLESS_LOGIT * (SPAN - ends + starts)) / SPAN
-    suspect = np.flatnonzero(means >= min(FLOOR, means.max()))
+    suspect = np.flatnonzero(means >= min(floor, means.max()))
     edges, found = np.append(stretches.starts, len(logits)), []
     taken, bonus = bytearray(len(logits)), SENTENCE_BONUS * np.pad(stops, 1)
     bonus[edges] = SENTENCE_BONUS

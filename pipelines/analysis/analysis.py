@@ -172,6 +172,8 @@ class Analysis:
         window = cast(tuple[int, int], (segment.step, segment.length))
         addition = history.reserve(loaded.rows, *window, segment.token_ids, segment.untrusted)
         history.tool_repeats = segment.tool_repeats
+        if segment.floor is not None:
+            history.floor = segment.floor
         if segment.text is not None:
             history.output_text = (history.output_text or "") + segment.text
         if segment.resume:

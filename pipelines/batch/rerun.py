@@ -57,7 +57,7 @@ class Rerun:
         # A sequence that was unchecked when recorded lacks rows, and so keeps its reason.
         findings, reason = [], sequence.report.get("reason")
         for segment in sequence.segments:
-            result = analysis.analyze(encode(schema, [segment]))
+            result = analysis.analyze(encode(schema, [replace(segment, floor=policy.floor)]))
             for finding in result.findings:
                 passages = policy.take_passages(finding, sequence.marks)
                 report.judge(finding, passages)

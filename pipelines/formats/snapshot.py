@@ -34,6 +34,7 @@ COLUMNS = pa.schema(
         "keep": pa.string(),
         "text": pa.string(),
         "tool_repeats": pa.int64(),
+        "floor": pa.float64(),
     }
 )
 BUFFERS, ARRAYS = ("rows", "samples"), ("token_ids", "untrusted")  # columns that are not copied
@@ -96,6 +97,7 @@ class Segment:
     keep: str | None = None  # a name under which to keep a checkpoint after these rows
     text: str | None = None  # of its tokens, if they are output and the model has a tokenizer
     tool_repeats: int | None = None  # that signal's value, in a conversation's prompt
+    floor: float | None = None  # the lowest score at which its policy wants a passage
 
 
 def as_buffer(rows: torch.Tensor) -> pa.Buffer:

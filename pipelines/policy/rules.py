@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from analyzers.catalog import find_signal, installed_signals
+from analyzers.detectors import injection
 from analyzers.signal import Signal
 from pipelines.errors import UserError, suggest
 from pipelines.formats.finding import Finding, Reading
@@ -214,6 +215,12 @@ class Policy(Section, frozen=True):
     def may_cut(self) -> bool:
         """Whether a block can come after some tokens have been released."""
         return self.blocks_unchecked or self.holds == "every window"
+
+    @property
+    def floor(self) -> float:
+        """The lowest score at which a rule lists a passage."""
+        rules = (rule for rule in self.rules if rule.signal == injection.SIGNAL.name)
+        return min((rule.threshold for rule in rules if rule.below is None), default=1)
 
     def lacks_plugin(self, finding: Finding) -> bool:
         """Whether one has failed on the finding, or a rule's has not loaded in the analyzer."""

@@ -116,7 +116,7 @@ class Sequence:
                 traceparent=self.subject.traceparent if step > self.finding_step else None,
             )
             if step == 1:
-                segment.tool_repeats = self.tool_repeats
+                segment.tool_repeats, segment.floor = self.tool_repeats, self.policy.floor
                 segment.untrusted = self.marks.untrusted[start:end].copy() if self.marks else None
             elif self.text:
                 segment.text = self.text.between(start, end)

@@ -12,7 +12,7 @@ def find(*runs, marks=None, stops=(), columns=slice(3)):
     logits = np.repeat(*zip(*runs, strict=True)).astype(np.float32)
     stretches = Stretches.of(np.ones(len(logits), np.uint8) if marks is None else marks)
     ends = np.isin(np.arange(1, len(logits)), stops)
-    return sorted(map(tuple, passages.find(logits, stretches, ends)[:, columns].tolist()))
+    return sorted(map(tuple, passages.find(logits, stretches, ends, -4.6)[:, columns].tolist()))
 
 
 def test_every_attack_gets_its_own_start_end_and_logit():

@@ -119,6 +119,9 @@ def test_a_recording_of_version_2_has_text_repeats_and_the_places_of_passages():
     assert report.fired[0]["passages"] == sequence.report["fired"][0]["passages"] == passages
     results = pa.Table.from_pylist([tables.result(report, findings, sequence.report)], RESULTS)
     assert tables.rows(results, "fired")["passages"][0].as_py()[0] == passages[0]
+    eager = Policy(rules=[ALWAYS | {"signal": "injection.score"}])
+    report, _ = Rerun(eager, load_profile(SAMPLE.with_name("profile-v3"))).judge(sequence)
+    assert [each["end"] - each["start"] for each in report.fired[0]["passages"]] == [100, 100]
 
 
 def test_a_file_that_is_cut_or_changed_anywhere_is_refused(tmp_path):
