@@ -42,7 +42,11 @@ def test_other_marks_a_salt_or_a_bias_never_get_a_historys_scores(paired, oracle
         biased = paired.ask(known["asked"], 40, attention_biases={1: {4: 12}})
     assert (rows.reused, own["prompt"], trusted["prompt"]) == (0, known["prompt"], known["prompt"])
     assert [each["cached"] for each in (own, trusted, salted, biased)] == [208, 208, 0, 0]
-    assert len({round(reading(each)[0], 3) for each in (known, own, trusted)}) == 3
+    assert round(reading(known)[0], 3) not in {
+        round(reading(each)[0], 3) for each in (own, trusted)
+    }
+    passages = (each["monitor"]["fired"][0]["passages"] for each in (own, trusted))
+    assert [{passage["message"] for passage in each} for each in passages] == [{0, 1}, {1}]
     with oracle.biased([(1, 4, 12, 220)]):
         paired.check_spectra(biased)
     with paired.counting() as rows:  # the biased answer's tokens, without their bias
