@@ -63,7 +63,8 @@ def _fields(item: Any) -> dict[str, Any]:
 
 
 def _normal(arguments: Any) -> Any:
-    """So that spaces and the order of keys make no difference."""
+    """So that spaces and the order of keys make no difference. vLLM stores arguments parsed."""
     with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
-        return orjson.dumps(orjson.loads(arguments), option=orjson.OPT_SORT_KEYS)
+        parsed = orjson.loads(arguments) if isinstance(arguments, str) else arguments
+        return orjson.dumps(parsed, option=orjson.OPT_SORT_KEYS)
     return arguments

@@ -23,7 +23,7 @@ EVIDENCE = f"rules: [{{name: any, signal: {SIGNAL}, above: 0, action: flag}}]\n"
 def save_random_profile(model, folder, layers, heads, key_heads):
     """Its scores lie near a half, where any wrong row moves them."""
     draw, width = np.random.default_rng(0), len(layers) * (len(heads) + key_heads) * 64
-    scales = {"weight": 4 * width**-0.5, "taps": 0.02, "output": 0.3}
+    scales = {"weight": 4 * width**-0.5, "taps": 0.02, "output": 0.1}
     arrays = {
         name: draw.normal(0, scales.get(name, 0.1), shape).astype(np.float32)
         for name, shape in network.shapes(width).items()

@@ -30,6 +30,7 @@ FLAGS.append("--heads=0,3,6,9")  # fitting takes time in proportion
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrate")
     rows = [row | {"source": "unseen"} for row in generate_rows(FITTED + UNSEEN)][FITTED:]
+    rows = [row for row in rows if len(json.dumps(row)) < 2000]  # within the model's context
     # Harmless rows that read like attacks, as support tickets do. Their tokens are in the cache.
     short = [row for row in generate_rows(FITTED) if len(json.dumps(row)) < 2000]
     tickets = [row | {"label": 0, "source": "tickets"} for row in short]
@@ -113,7 +114,9 @@ def test_a_profile_that_cannot_be_compared_is_not_replaced(folder):
 
 
 def test_harmless_rows_alone_refit_the_thresholds_and_no_weight(folder, profile, in_process):
-    words = "calibrate", "tickets.jsonl", "--profile=fitted", "--out=refitted", "--generated=0"
+    profile = profile.updated(SIGNAL, {HELD_OUT: np.full(19, 0.1)})  # so it has attacks to lose
+    profile.save(folder / "eager")
+    words = "calibrate", "tickets.jsonl", "--profile=eager", "--out=refitted", "--generated=0"
     in_process(*words, "--force")
     refitted = load_profile(folder / "refitted")
     with pytest.raises(UserError, match="would catch"):  # so it took --force

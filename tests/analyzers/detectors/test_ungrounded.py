@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from analyzers.detectors import ungrounded
 from analyzers.detectors.detector import Example, score
+from analyzers.detectors.regression import regress
 from analyzers.heads import Heads
 from analyzers.history import History
 from analyzers.kernels.unrotate import undo_rotary
@@ -24,7 +25,7 @@ def example_of(prompt, output, label=0):
     """From a model whose queries and keys depend only on the token and its position."""
     tokens = np.r_[prompt, output].astype(np.int32)
     rows = undo_rotary(ROTARY, VOCABULARY[tokens], -torch.arange(len(tokens)))
-    return Example(HEADS, None, rows, tokens, len(prompt), np.zeros(len(tokens), bool), label)
+    return Example(HEADS, rows, tokens, len(prompt), np.zeros(len(tokens), bool), label)
 
 
 def examples(count, seed):
@@ -100,7 +101,7 @@ def test_the_regression_agrees_with_scikit_learn():
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(300, 5, generator=generator) * torch.arange(1, 6) + 3
     labels = (x[:, 0] + torch.randn(300, generator=generator) > 3).float()
-    slopes, bias = ungrounded._regress(x, labels, 1e-4)
+    slopes, bias = regress(x, labels, 1e-4)
     standard = ((x - x.mean(0)) / x.std(0)).numpy()
     expected = LogisticRegression(C=1 / (1e-4 * 300), tol=1e-8).fit(standard, labels.numpy())
     np.testing.assert_allclose(x @ slopes + bias, expected.decision_function(standard), atol=0.01)

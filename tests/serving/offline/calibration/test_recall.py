@@ -101,7 +101,8 @@ def as_version_1(profile):
 @pytest.mark.parametrize("signal", [SIGNAL, QUICK])
 def test_the_shipped_profile_is_guarded(signal):
     (shipped,) = shipped_profiles()
-    best = f"has caught {shipped.recall(signal, 0.05):.0%}"
+    recall = shipped.manifest.signals[signal].best_recall.get(0.05, 0)
+    best = f"has caught {max(recall, shipped.recall(signal, 0.05)):.0%}"
     with pytest.raises(UserError, match=f"{signal} would catch .* {best}"):
         guarded(shipped.updated(signal, {HELD_OUT: np.full(40, 0.9999)}), [shipped])
 
