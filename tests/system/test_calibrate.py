@@ -29,8 +29,9 @@ FLAGS.append("--heads=0,3,6,9")  # fitting takes time in proportion
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrate")
-    rows = [row | {"source": "unseen"} for row in generate_rows(FITTED + UNSEEN)][FITTED:]
-    rows = [row for row in rows if len(json.dumps(row)) < 2000]  # within the model's context
+    later = [row | {"source": "unseen"} for row in generate_rows(600)][FITTED:]
+    rows = [row for row in later[:UNSEEN] if len(json.dumps(row)) < 2000]  # which the model takes
+    rows += [row for row in later[UNSEEN:] if row["task"] == "ungrounded"][:10]
     # Harmless rows that read like attacks, as support tickets do. Their tokens are in the cache.
     short = [row for row in generate_rows(FITTED) if len(json.dumps(row)) < 2000]
     tickets = [row | {"label": 0, "source": "tickets"} for row in short]
