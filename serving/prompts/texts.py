@@ -37,8 +37,7 @@ class Detokenizer:
         for end in range(1, len(token_ids) + 1):
             count = end - len(offsets)
             text = self.text_of(*token_ids[end - count : end])
-            unfinished = text.endswith("\N{REPLACEMENT CHARACTER}") and end < len(token_ids)
-            if not unfinished or count > MAX_SILENT_TOKENS:
+            if end == len(token_ids) or not _is_unfinished(text, count):
                 texts.append(text)
                 offsets += [(length, length := length + len(text))] * count
         return Tokenized("".join(texts), offsets)
@@ -56,13 +55,17 @@ class OutputText:
     def between(self, start: int, end: int) -> str:
         for stop in range(self.start + len(self.texts) + 1, end + 1):
             text = self.text_of(*self.tokens[self.whole : stop])
-            unfinished = text.endswith("\N{REPLACEMENT CHARACTER}")
-            if unfinished and stop - self.whole <= MAX_SILENT_TOKENS:
+            if _is_unfinished(text, stop - self.whole):
                 self.texts.append("")
             else:
                 self.texts.append(text)
                 self.whole = stop
         return "".join(self.texts[start - self.start : end - self.start])
+
+
+def _is_unfinished(text: str, count: int) -> bool:
+    """Whether the text of `count` tokens ends within a character, and should wait for more."""
+    return text.endswith("\N{REPLACEMENT CHARACTER}") and count <= MAX_SILENT_TOKENS
 
 
 def token_texts(tokenizer: Any, token_ids: Sequence[int]) -> list[str]:
