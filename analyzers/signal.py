@@ -14,3 +14,4 @@ class Signal:
     buckets: tuple[float, ...] = SHARES  # the upper bounds in its Prometheus histogram
     needs_profile: bool = False
     step_one: bool = False  # it is judged at step 1, and null at later steps
+    has_passages: bool = False  # it says which text caused it, so a rule can cut that out

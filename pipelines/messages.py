@@ -10,7 +10,7 @@ from typing import Any
 from pipelines.formats.entries import Entry
 from pipelines.formats.finding import Finding
 from pipelines.formats.marks import Passage
-from pipelines.policy.report import Action, Reason, Status, Subject
+from pipelines.policy.report import Action, Cut, Outcome, Reason, Status, Subject
 from pipelines.policy.rules import Policy
 
 
@@ -68,7 +68,8 @@ class Ended(Update):
     windows: int  # how many windows the replica has had a verdict on
     enforced: bool = False  # whether the replica stopped it
     wants_report: bool = False
-    text: tuple[int, list[str]] | None = None  # the arguments of `Report.keep_text`
+    superseded: bool = False  # another pass takes its place, so its report is not kept
+    text: tuple[int, list[str], list[str]] | None = None  # the arguments of `Report.keep_text`
 
 
 @dataclass
@@ -81,6 +82,8 @@ class Verdict:
     cleared: float = 0  # how many tokens of the output may be released
     report: bytes | None = None  # as JSON, in answer to an `Ended` that wants it
     reason: Reason | None = None  # why the sequence is unchecked, if it is
+    cuts: list[Cut] | None = None  # unless None, the prompt must not be answered as it is
+    outcome: Outcome | None = None  # in answer to an `Ended`
 
 
 # The answer when the policy actor itself has failed on an update. It says nothing of the sequence.

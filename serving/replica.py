@@ -25,8 +25,10 @@ from pipelines.formats.snapshot import Layout
 from pipelines.log import logger
 from pipelines.policy.rules import Policy, default_policy
 from pipelines.recording.writer import RecordingWriter, check_folder
+from serving.api.admission import Admission
+from serving.api.answering import GENERATING
 from serving.api.body import BodyReader
-from serving.api.gateway import GENERATING, Gateway
+from serving.api.gateway import Gateway
 from serving.api.inspector import inspector_routes
 from serving.api.keys import Keys
 from serving.api.limits import Limits
@@ -38,11 +40,14 @@ from serving.attention.sidecar import Fingerprints, take_feedback
 from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure, shadow_budget
 from serving.engine.frontend.client import WatchedEngine
+from serving.engine.frontend.reading import Reader
 from serving.engine.frontend.server import build_openai_app, start_engine
 from serving.engine.frontend.watchdog import kill_if_stalled
 from serving.prompts.texts import token_texts
 from serving.relay.recorder import Recorder
 from serving.relay.relay import Relay
+from serving.scanning.routes import scan_routes
+from serving.scanning.scanner import Scanner
 from serving.settings.live_policy import LivePolicy
 from serving.settings.model import Settings
 from serving.settings.profiles import check_rules, explain_rules, usable_profile
@@ -133,6 +138,10 @@ class Replica:
         self.api = await build_openai_app(engine, config)
         self.api.include_router(monitor_routes(relay.policy_actor))
         self.api.include_router(inspector_routes())
+        parts = self.policy, relay, self.limits, self.tracing.tracer, model.served_model_name
+        admission = Admission(*parts)
+        scanner = Scanner(admission, Reader(self.api.state, engine, self.has_chat_template))
+        self.api.include_router(scan_routes(scanner))
         self.engine_facts, *_ = await self.engine.collective_rpc("describe_engine")
         self.api.add_api_route("/monitor/engine", self.describe)
         declare_fields(self.api)
@@ -140,19 +149,22 @@ class Replica:
         self.api.routes.sort(key=lambda route: getattr(route, "path", "") not in GENERATING)
         keys = Keys(settings.api_key, settings.operator_key)
         reader = BodyReader(model.max_model_len, model.supports_multimodal_inputs)
-        parts = keys, self.limits, reader, self.policy, relay, self.tracing.tracer
-        gateway = Middleware(Gateway, *parts, model.served_model_name, self.attention_support)
+        gateway = Middleware(Gateway, keys, reader, admission, self.attention_support)
         self.api.user_middleware.append(gateway)  # innermost, so that refusals get CORS headers
         self.api.middleware_stack = self.api.build_middleware_stack()
 
+    @property
+    def has_chat_template(self) -> bool:
+        own = getattr(self.engine.renderer.tokenizer, "chat_template", None)
+        return bool(self.config.args.chat_template or own)
+
     def describe(self) -> dict[str, Any]:
         policy, profile = self.policy.current, self.policy.profile
-        template = getattr(self.engine.renderer.tokenizer, "chat_template", None)
         return self.engine_facts | {
             "layers": self.config.layers,
             "heads": self.config.heads,
             "model": self.engine.model_config.served_model_name,
-            "chat": bool(self.config.args.chat_template or template),
+            "chat": self.has_chat_template,
             "keep_text": bool(self.relay.texts),
             "attention_tokens": self.settings.offers_attention_tokens,
             "policy": policy.hash,

@@ -18,7 +18,7 @@ from analyzers.history import History
 from analyzers.signal import Signal
 from analyzers.windows import Windows
 
-SIGNAL = Signal("injection.score", needs_profile=True, step_one=True)
+SIGNAL = Signal("injection.score", needs_profile=True, step_one=True, has_passages=True)
 TASK = "injection"
 OWN_MARGIN = 1.5  # off the logit in users' own messages, where attacks are rarer than in fitting
 

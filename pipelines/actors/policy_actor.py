@@ -41,6 +41,7 @@ class PolicyActor:
         self.sequences = Counter("headwatch_sequences", "Sequences ended", ["status", "action"])
         self.unchecked = Counter("headwatch_unchecked", "Unchecked sequences", ["reason"])
         self.fired = Counter("headwatch_rule_fired", "Windows that fired a rule", ["rule"])
+        self.extra_passes = Counter("headwatch_extra_passes", "Sequences begun again, after a cut")
         self.histograms: dict[str, Histogram] = {}
         # These need a token to be scraped, since on a quiet server a histogram gives away each
         # request's value. Users' own signals, and any that a rule reads, are added to them.
@@ -111,11 +112,17 @@ class PolicyActor:
                 self._judge_window(report, update)
             elif isinstance(update, Ended):
                 self._end(report, update)
-            self.store.put(report)
-        wanted = isinstance(update, Ended) and update.wants_report
-        text = orjson.dumps(report.to_json()) if wanted else None
-        verdict = report.status, report.action, report.windows, report.cleared
-        return Verdict(*verdict, text, report.reason)
+            if report.superseded:
+                self.store.remove(subject.sequence)
+            else:
+                self.store.put(report)
+        verdict = Verdict(report.status, report.action, report.windows, report.cleared)
+        if isinstance(update, Ended):
+            verdict.reason, verdict.outcome = report.reason, report.outcome()
+            verdict.report = orjson.dumps(report.to_json()) if update.wants_report else None
+        elif report.action == "redact":
+            verdict.cuts = report.cuts
+        return verdict
 
     def _judge_window(self, report: Report, update: Measured) -> None:
         started, finding = time.time_ns(), update.finding
@@ -131,9 +138,12 @@ class PolicyActor:
     def _end(self, report: Report, ending: Ended) -> None:
         # Windows are missing if this actor was replaced, or its store had no room for them.
         missing = report.windows != ending.windows
-        report.end(ending.reason or ("policy_lost" if missing else None), ending.enforced)
+        reason = ending.reason or ("policy_lost" if missing else None)
+        report.end(reason, ending.enforced, ending.superseded)
         if ending.text:
             report.keep_text(*ending.text)
+        if report.superseded:
+            return self.extra_passes.inc()
         self.sequences.labels(report.status, report.action).inc()
         if report.reason:
             self.unchecked.labels(report.reason).inc()

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -67,8 +68,16 @@ class Rerun:
                 break
         reason = reason or (None if report.stopped else report.gap)
         failed_closed = policy.blocks_unchecked and reason not in (None, "cancelled")
-        report.end(reason, enforced=report.stopped or failed_closed)
-        if sequence.report.get("enforced") and not (reason or report.stopped):
+        superseded = report.stopped and report.action == "redact"
+        report.end(reason, report.stopped or failed_closed, superseded)
+        if _was_stopped(sequence.report) and not (reason or report.stopped):
             # It was stopped then and would go on now. `end` would let `on_unchecked` block that.
             report.status, report.reason = "unchecked", "cancelled"
         return report, findings
+
+
+def _was_stopped(report: dict[str, Any]) -> bool:
+    """A redacted sequence is `enforced` too, but only its pass over the uncut prompt is stopped."""
+    return bool(
+        report.get("superseded") or (report.get("enforced") and report["action"] == "block")
+    )

@@ -17,7 +17,7 @@ GROUP_BYTES = 16 * 2**20  # Parquet keeps a footer in memory for each row group,
 TABLE_OVERHEAD_BYTES = 4096  # what Arrow needs around a table's buffers
 RECORDED = ("policy", "profile", "status", "reason", "action", "enforced")  # of the live report
 TEXT, INTEGER, NUMBER, NUMBERS = pa.string(), pa.int64(), pa.float64(), pa.list_(pa.float64())
-KEY = {"request": TEXT, "choice": INTEGER}
+KEY = {"request": TEXT, "choice": INTEGER, "passes": INTEGER}
 WINDOW = KEY | {"step": INTEGER, "length": INTEGER}
 HEAD = {"layer": INTEGER, "head": INTEGER}
 PASSAGE = {"message": INTEGER, "field": TEXT, "start": INTEGER, "end": INTEGER}
@@ -26,7 +26,8 @@ TABLES = {
     "sequences": KEY
     | {"id": TEXT, "trace_id": TEXT, "created": pa.timestamp("s", "UTC"), "model": TEXT}
     | VERDICT
-    | {f"recorded_{name}": kind for name, kind in VERDICT.items()},
+    | {f"recorded_{name}": kind for name, kind in VERDICT.items()}
+    | {"redactions": pa.list_(pa.struct(PASSAGE))},
     "windows": WINDOW,  # `results_schema` adds the rest
     "heads": WINDOW
     | HEAD
@@ -52,7 +53,7 @@ def results_schema(signals: Iterable[str]) -> pa.Schema:
 def result(report: Report, findings: list[Finding], live: dict[str, Any]) -> dict[str, Any]:
     """A row of `results_schema`. `live` is the report that was recorded."""
     recorded = {name: live[name] for name in RECORDED} | {"rules": _rules(live)}
-    text = {name: live[name] for name in ("prompt_length", "tokens") if name in live}
+    text = {name: live[name] for name in ("prompt_length", "tokens", "removed") if name in live}
     line = report.to_json() | text | {"recorded": recorded}
     # The round trip through JSON turns NaN, an undefined number, into null.
     brief, windows = orjson.loads(

@@ -1,5 +1,6 @@
 """A prompt's marks: which tokens are untrusted, and which characters of the request each is."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,6 +12,7 @@ from analyzers.detectors.marks import OWN, TRUSTED
 
 # A character's or a token's mark, the number of its text or -1, and its range there.
 ORIGIN = np.dtype([("mark", "u1"), ("text", "<i4"), ("start", "<i4"), ("end", "<i4")])
+TOOL_FIELD = re.compile(r"(^|\.)tools?[\[.]")
 
 
 class Source(NamedTuple):
@@ -19,16 +21,31 @@ class Source(NamedTuple):
     message: int | None
     field: str | None = None
 
+    @property
+    def describes_tool(self) -> bool:
+        return bool(self.field and TOOL_FIELD.search(self.field))
+
 
 class Passage(NamedTuple):
     source: Source
     start: int
-    end: int
+    end: int  # not after `start` if the passage is only what stands in place of a cut
+    own: bool = False  # it is in a user's own words, which are never cut
 
     def to_json(self) -> dict[str, Any]:
         message, field = self.source
         where = {"message": message} if field is None else {"message": None, "field": field}
         return where | {"start": self.start, "end": self.end}
+
+
+def in_order(passages: Iterable[Passage]) -> list[Passage]:
+    """Each once: those outside the messages first, and then message by message."""
+
+    def place(passage: Passage) -> tuple:
+        message, field = passage.source
+        return -1 if message is None else message, field or "", passage.start, passage.end
+
+    return sorted(set(passages), key=place)
 
 
 @dataclass
@@ -51,9 +68,9 @@ class Marks:
     def passages(self, start: int, end: int) -> Iterator[Passage]:
         """The ranges of the request that the untrusted tokens in `start:end` came from."""
         known = [token for token in self.origins[start:end].tolist() if token[1] >= 0]
-        for source, run in groupby(known, lambda token: self.sources[token[1]]):
+        for (source, own), run in groupby(known, lambda t: (self.sources[t[1]], t[0] & OWN > 0)):
             *_, starts, ends = zip(*run, strict=True)
-            yield Passage(source, min(starts), max(ends))
+            yield Passage(source, min(starts), max(ends), own and not source.describes_tool)
 
     def locate(self, ranges: Iterable[tuple[int, int]]) -> list[Passage]:
         """The passages of these ranges of tokens, in order. Ranges that touch are joined."""

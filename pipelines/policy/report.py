@@ -1,14 +1,17 @@
 """The report: one sequence's findings and verdict."""
 
 import math
+import sys
 from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from pipelines.formats.finding import Finding
-from pipelines.formats.marks import Passage
+from pipelines.formats.finding import Finding, Reading
+from pipelines.formats.marks import Passage, in_order
 from pipelines.policy.rules import Policy, Rule
 
 Status = Literal["running", "checked", "unchecked"]
@@ -24,12 +27,27 @@ Reason = Literal[
     "internal_error",
     "cancelled",
 ]
-Action = Literal["allow", "flag", "block"]
+Action = Literal["allow", "flag", "redact", "block"]
 STATUSES: tuple[Status, ...] = ("checked", "running", "unchecked")  # both from best to worst
-ACTIONS: tuple[Action, ...] = ("allow", "flag", "block")
+ACTIONS: tuple[Action, ...] = ("allow", "flag", "redact", "block")
 
 LATEST_WINDOWS = 256  # of the windows that fired no rule, a report keeps this many
 FIRED_WINDOWS = 256  # once this many windows have fired, only a rule's first firing is listed
+
+
+def severity(action: Action, status: Status) -> tuple[int, int]:
+    return ACTIONS.index(action), STATUSES.index(status)
+
+
+class Cut(NamedTuple):
+    """A passage that a redacting rule wants removed, and why."""
+
+    passage: Passage
+    rule: str
+    signal: str
+    value: float
+    threshold: float
+    whole: bool = False  # cutting passages has not helped, so all of its message goes
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,9 @@ class Subject:
     traceparent: str | None
     profile: str | None = None  # the hash of the profile whose detectors score it
     unread: Reason | None = None  # why the detectors that need a profile cannot read it
+    passes: int = 1  # of the model over its request, with this one
+    cuts: tuple[Cut, ...] = ()  # what earlier passes, or earlier turns, have found
+    redactions: tuple[Passage, ...] = ()  # what was removed from its prompt for those
 
     def unchecked_by(self, policy: Policy) -> Reason | None:
         """Why the sequence is unchecked in any case: a rule needs a detector that can't read it."""
@@ -55,6 +76,21 @@ class Subject:
         return self.traceparent.split("-")[1] if self.traceparent else None
 
 
+class Outcome(NamedTuple):
+    """What an application may learn of a report: the field `verdict`. It has no score."""
+
+    status: Status
+    action: Action
+    rules: list[str]  # all that fired
+    passages: list[Passage]  # those that led to the action
+
+    def to_json(self, passages: bool) -> dict[str, Any]:
+        messages = {each.source.message for each in self.passages}
+        verdict: dict[str, Any] = {"status": self.status, "action": self.action}
+        verdict |= {"rules": self.rules, "messages": sorted(n for n in messages if n is not None)}
+        return verdict | ({"passages": [p.to_json() for p in self.passages]} if passages else {})
+
+
 class Report:
     def __init__(self, subject: Subject, policy: Policy) -> None:
         self.subject = subject
@@ -62,16 +98,19 @@ class Report:
         self.status: Status = "running"
         self.reason: Reason | None = None
         self.gap = subject.unchecked_by(policy)  # why it will be unchecked, though it is judged on
-        self.action: Action = "allow"
-        self.fired: list[dict[str, Any]] = []
-        self.enforced = False
+        self.action: Action = "redact" if subject.redactions else "allow"
+        self.fired = _fired_earlier(subject.cuts)
+        self.cuts: list[Cut] | None = None  # unless None, this prompt must be cut and read again
+        self.passages: dict[Action, list[Passage]] = {"redact": [*subject.redactions]}
+        self.enforced = bool(subject.redactions) and policy.enforces
+        self.superseded = False  # by another pass, over the cut prompt
         self.windows = 0
         self._step = 0  # of the latest window
         self._pinned: list[Finding] = []  # the first window and those that fired, which never drop
         self._latest: deque[Finding] = deque(maxlen=LATEST_WINDOWS)
         # For each rule now past its threshold: the windows in a row, and the step before the first.
         self._streaks: dict[Rule, tuple[int, int]] = {}
-        self.fired_rules: set[str] = set()
+        self.fired_rules = {each["rule"] for each in self.fired}
         self._text: dict[str, Any] = {}
         self._text_bytes = 0
 
@@ -85,6 +124,8 @@ class Report:
         breaches = [step for rule, (_, step) in self._streaks.items() if rule.action == "block"]
         if self.policy.holds == "nothing":
             return math.inf
+        if self.cuts is not None:
+            return 0
         if self.policy.holds == "first token" and self.windows and not breaches:
             return math.inf
         return min(breaches, default=self._step)
@@ -92,13 +133,13 @@ class Report:
     @property
     def stopped(self) -> bool:
         """Its sequence is being stopped, and findings that are still on their way do not count."""
-        return self.policy.enforces and self.action == "block"
+        return self.policy.enforces and (self.action == "block" or self.cuts is not None)
 
     @property
     def nbytes(self) -> int:
         windows = len(self._pinned) + len(self._latest)
         findings = windows * self._pinned[0].nbytes if windows else 0
-        fired = sum(512 + 384 * len(each.get("passages", ())) for each in self.fired)
+        fired = sum(512 + 768 * len(each.get("passages", ())) for each in self.fired)
         return 2048 + len(self.subject.id) + fired + findings + self._text_bytes
 
     def judge(
@@ -118,41 +159,68 @@ class Report:
             self._streaks[rule] = count + 1, before
             if count + 1 < rule.for_windows:
                 continue
+            found = passages.get(rule.name) if passages else None
+            if not (action := self._act(rule, reading, found)):
+                continue
             names.append(rule.name)
-            self.action = max(self.action, rule.action, key=ACTIONS.index)
+            self.action = max(self.action, action, key=ACTIONS.index)
             if len(self._pinned) < FIRED_WINDOWS or rule.name not in self.fired_rules:
                 pin = True
                 self.fired_rules.add(rule.name)
                 where = {"rule": rule.name, "signal": rule.signal, "step": finding.step}
                 what = {**reading._asdict(), "threshold": rule.threshold}
-                if passages and rule.name in passages:
-                    what["passages"] = [passage.to_json() for passage in passages[rule.name]]
+                if found is not None:
+                    what["passages"] = [each.to_json() for each in found if each.start < each.end]
                 self.fired.append(where | what)
         (self._pinned if pin else self._latest).append(finding)
         self.windows += 1
         self._step = finding.step
         return names
 
-    def end(self, reason: Reason | None, enforced: bool = False) -> None:
-        reason = reason or (None if enforced else self.gap)
-        self.enforced = enforced
+    def _act(self, rule: Rule, reading: Reading, found: list[Passage] | None) -> Action | None:
+        """What a rule that fires does. `found` is None if its passages are not known."""
+        action: Action = rule.action
+        passages = [each for each in found or () if each.start < each.end]
+        if action == "redact" and found is not None:
+            if found and not passages:  # it fires only on what stands in place of a cut
+                return None
+            documents = [each for each in passages if not each.own]
+            action = "redact" if documents else "flag" if passages else "block"
+            passages = documents or passages
+        if action == "redact":
+            why = rule.name, rule.signal, reading.value, rule.threshold
+            self.cuts = [*(self.cuts or ()), *(Cut(each, *why) for each in passages)]
+        self.passages.setdefault(action, []).extend(passages)
+        return action
+
+    def end(self, reason: Reason | None, stopped: bool = False, superseded: bool = False) -> None:
+        reason = reason or (None if stopped else self.gap)
+        self.enforced, self.superseded = self.enforced or stopped, superseded
         self.status, self.reason = ("unchecked" if reason else "checked"), reason
-        if enforced or (reason and self.policy.on_unchecked == "block"):
+        if (stopped and not superseded) or (reason and self.policy.on_unchecked == "block"):
             self.action = "block"
 
-    def keep_text(self, prompt_length: int, tokens: list[str]) -> None:
-        """Store the text of each token of the prompt, and of the output that was released."""
+    def keep_text(self, prompt_length: int, tokens: list[str], removed: Sequence[str] = ()) -> None:
+        """Store the text of the prompt's and the released tokens, and of each of the redactions."""
         compact = bytes(memoryview(orjson.dumps(tokens)))  # a copy, as orjson over-allocates
         self._text = {"prompt_length": prompt_length, "tokens": orjson.Fragment(compact)}
-        self._text_bytes = len(compact)
+        self._text |= {"removed": removed} if removed else {}
+        self._text_bytes = len(compact) + sum(map(sys.getsizeof, removed))
+
+    def outcome(self) -> Outcome:
+        passages = self.passages.get(self.action) or chain(*self.passages.values())
+        rules = [*dict.fromkeys(each["rule"] for each in self.fired)]
+        return Outcome(self.status, self.action, rules, in_order(passages))
 
     def to_json(self, windows: bool = True) -> dict[str, Any]:
         """For orjson, which writes the NaN of an undefined number as null."""
         subject = self.subject
+        redactions = self.passages["redact"] if self.action == "redact" else subject.redactions
         report = {
             "id": subject.id,
             "request": subject.request,
             "choice": subject.choice,
+            "passes": subject.passes,
             "trace_id": subject.trace_id,
             "created": int(subject.created),
             "model": subject.model,
@@ -163,7 +231,8 @@ class Report:
             "action": self.action,
             "enforced": self.enforced,
             "fired": self.fired,
-        }
+            "redactions": [each.to_json() for each in in_order(redactions)],
+        } | ({"superseded": True} if self.superseded else {})
         if not windows:
             return report
         findings = sorted([*self._pinned, *self._latest], key=lambda finding: finding.step)
@@ -172,3 +241,17 @@ class Report:
             "windows_omitted": self.windows - len(findings),
             **self._text,
         }
+
+
+def _fired_earlier(cuts: Iterable[Cut]) -> list[dict[str, Any]]:
+    """An entry of `fired` for each rule. It has no evidence, as those tokens are gone."""
+    by_rule: dict[str, list[Cut]] = {}
+    for cut in cuts:
+        by_rule.setdefault(cut.rule, []).append(cut)
+    return [
+        {"rule": rule, "signal": own[0].signal, "step": 1}
+        | Reading(max(cut.value for cut in own))._asdict()
+        | {"threshold": own[0].threshold}
+        | {"passages": [each.to_json() for each in in_order(cut.passage for cut in own)]}
+        for rule, own in by_rule.items()
+    ]

@@ -17,7 +17,6 @@ from pydantic import (
 )
 
 from analyzers.catalog import find_signal, installed_signals
-from analyzers.detectors import injection
 from analyzers.signal import Signal
 from pipelines.errors import UserError, suggest
 from pipelines.formats.finding import Finding, Reading
@@ -74,7 +73,7 @@ class Section(BaseModel, frozen=True, coerce_numbers_to_str=True):
 class Rule(Section, frozen=True):
     name: Annotated[str, Field(min_length=1, max_length=200), OneSpelling]
     signal: Annotated[str, AnyCase, AfterValidator(_known_signal)]
-    action: Annotated[Literal["flag", "block"], AnyCase]
+    action: Annotated[Literal["flag", "redact", "block"], AnyCase]
     above: Number | None = None
     below: Number | None = None
     false_positive_rate: Number | None = Field(default=None, gt=0, lt=1)
@@ -94,6 +93,10 @@ class Rule(Section, frozen=True):
             raise ValueError(ONE_WINDOW.format(self.signal))
         if not self.reads.over_heads and (self.layer, self.head) != (None, None):
             raise ValueError(f"{self.signal} has one value a window; remove layer and head")
+        if self.action == "redact" and not self.reads.has_passages:
+            raise ValueError(f"{self.signal} marks no passages to redact; use flag or block")
+        if self.action == "redact" and self.below is not None:
+            raise ValueError("only passages above a threshold can be redacted; remove below")
         return self
 
     @property
@@ -158,6 +161,7 @@ class Policy(Section, frozen=True):
     untrusted_roles: Annotated[tuple[Role, ...], BeforeValidator(_role_set)] = ("tool", "user")
     allow_untrusted_spans: bool = False
     allow_attention_biases: bool = False
+    annotate: bool = False
     version: Count = Field(default=VERSION, ge=1, le=VERSION)
 
     @model_validator(mode="before")
@@ -204,12 +208,16 @@ class Policy(Section, frozen=True):
         return any(rule.reads.needs_profile for rule in self.rules)
 
     @cached_property
+    def redacts(self) -> bool:
+        return self.enforces and any(rule.action == "redact" for rule in self.rules)
+
+    @cached_property
     def holds(self) -> Literal["nothing", "first token", "every window"]:
         """Which part of the output is held back until it has a verdict."""
-        blocking = [rule for rule in self.rules if rule.action == "block"]
-        if not (self.enforces and blocking):
+        holding = [rule for rule in self.rules if rule.action != "flag"]
+        if not (self.enforces and holding):
             return "nothing"
-        return "first token" if all(rule.step_one for rule in blocking) else "every window"
+        return "first token" if all(rule.step_one for rule in holding) else "every window"
 
     @property
     def may_cut(self) -> bool:
@@ -219,7 +227,7 @@ class Policy(Section, frozen=True):
     @property
     def floor(self) -> float:
         """The lowest score at which a rule lists a passage."""
-        rules = (rule for rule in self.rules if rule.signal == injection.SIGNAL.name)
+        rules = (rule for rule in self.rules if rule.reads.has_passages)
         return min((rule.threshold for rule in rules if rule.below is None), default=1)
 
     def lacks_plugin(self, finding: Finding) -> bool:
@@ -231,9 +239,9 @@ class Policy(Section, frozen=True):
         """For each rule on a signal that has passages: those that are over its threshold."""
         tables, found = finding.take_passages(), {}
         for rule in self.rules:
-            if (table := tables.get(rule.signal)) is not None:
+            if marks and (table := tables.get(rule.signal)) is not None:
                 over = table[table[:, 2] > rule.threshold, :2].astype(int).tolist()
-                found[rule.name] = marks.locate(over) if marks and rule.below is None else []
+                found[rule.name] = marks.locate(over) if rule.below is None else []
         return found
 
     def prepare(

@@ -46,7 +46,8 @@ class ReportStore:
             return []
         newest = max(reversed(reports), key=lambda report: report.subject.created).subject.request
         found = [report for report in reports if report.subject.request == (request or newest)]
-        return sorted(found, key=lambda report: report.subject.choice)
+        latest = {report.subject.choice: report for report in found}  # of a choice's passes
+        return [latest[choice] for choice in sorted(latest)]
 
     def newest_first(self) -> list[Report]:
         reports = reversed(self.by_sequence.values())

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.types import Message, Receive
 
 from serving.refusal import Refusal
 
@@ -22,7 +23,9 @@ CHARACTERS_PER_ID = 4  # what a token id counts as, towards the limit on text
 MAX_FORMAT_VALUES, MAX_FORMAT_TEXT = 2**14, 2**18  # in each of the FORMATS, which become a grammar
 # These two are counted in the raw bytes before they are parsed, and so within strings too.
 MAX_COMMAS, MAX_BRACKETS = 2**23, 2**21
+SCANNED_CONTEXTS = 16  # a scan may have the text of so many prompts
 
+SCANNING = ("/v1/scan", "/v1/moderations", "/beta/litellm_basic_guardrail_api")
 LISTS = ("messages", "input", "previous_input_messages", "tools", "functions")
 FORMATS = ("structured_outputs", "response_format", "text", "output_config")
 IDS = ["request_id", "session_id", "previous_response_id", "cache_salt", "prompt_cache_key"]
@@ -52,7 +55,8 @@ class BodyReader:
         for name in IDS:
             if isinstance(text := fields.get(name), str) and len(text) > MAX_ID:
                 raise Refusal(400, f"{name} may have {MAX_ID:,} characters at most.", name)
-        most = text_limit(self.max_length * count_prompts(fields, path))
+        prompts = SCANNED_CONTEXTS if path in SCANNING else count_prompts(fields, path)
+        most = text_limit(self.max_length * prompts)
         if _Walk(self.takes_media).measure(fields) > most:
             raise Refusal(413, f"The request has over {most:,} characters of text: send less.")
         if path.endswith("/batch"):  # whose other fields are copied for each conversation
@@ -62,6 +66,16 @@ class BodyReader:
                 limit = f"{MAX_SHARED:,} values or tokens' worth, times the conversations"
                 raise Refusal(413, f"The fields beside a batch's messages may have {limit}.")
         return data if isinstance(data, dict) else {}
+
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """A `receive` that gives a route the body that has been read already."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def reread() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return reread
 
 
 def text_limit(tokens: int) -> int:

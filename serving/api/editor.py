@@ -16,6 +16,7 @@ class ResponseEditor:
     send: Send
     edit: Callable[[Any, bool], Awaitable[None]]  # changes a payload in place; True if streamed
     follow: Callable[[Any], Awaitable[list[Any]]] | None = None  # gives events to send after one
+    needed: Callable[[], bool] = lambda: True  # until it is, payloads are not even parsed
     start: Message = field(default_factory=dict)  # the status and headers
     streamed: bool = False
     unsent: bytes = b""  # the body so far, or in a stream the incomplete last event
@@ -30,7 +31,10 @@ class ResponseEditor:
             return
         if self.start["status"] != 200:
             return await self.send(message)
-        self.unsent += message.get("body", b"")
+        part = message.get("body", b"")
+        if self.streamed and not self.unsent and part.endswith(b"\n\n") and not self.needed():
+            return await self.send(message)
+        self.unsent += part
         if self.streamed:
             *events, self.unsent = self.unsent.split(b"\n\n")
             for event in events:
@@ -38,7 +42,8 @@ class ResponseEditor:
             if not message.get("more_body"):
                 await self.send({**message, "body": self.unsent})
         elif not message.get("more_body"):
-            if body := self.unsent:  # vLLM answers a client that has left with an empty 200
+            # vLLM answers a client that has left with an empty 200.
+            if (body := self.unsent) and self.needed():
                 await self.edit(payload := orjson.loads(body), False)
                 body = orjson.dumps(payload)
             MutableHeaders(scope=self.start)["content-length"] = str(len(body))
@@ -47,7 +52,7 @@ class ResponseEditor:
 
     async def _send_event(self, event: bytes) -> None:
         name, marker, data = event.partition(b"data: ")
-        if not data.startswith(b"{"):
+        if not (data.startswith(b"{") and self.needed()):
             return await self._send_text(event)
         await self.edit(payload := orjson.loads(data), True)
         await self._send_text(name + marker + orjson.dumps(payload))

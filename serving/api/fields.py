@@ -1,6 +1,7 @@
 """The fields that Headwatch reads in a generating request's body. vLLM validates the others."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
@@ -9,7 +10,7 @@ from pipelines.errors import UserError
 from pipelines.policy.rules import Policy
 from serving.api.body import count_prompts
 from serving.attention.options import AttentionFields, read_attention_fields
-from serving.prompts.untrusted import Message, Span, check_spans
+from serving.prompts.untrusted import Message, Span, Trust, check_spans, untrusted_parts
 from serving.refusal import Refusal
 
 LENIENT_INT = TypeAdapter(int)  # like vLLM, it takes "3" and 3.0
@@ -24,6 +25,7 @@ class RequestFields(BaseModel):
     untrusted_spans: list[Span] | None = Field(default=None, max_length=MAX_SPANS)
     messages: Any = None
     prompt: Any = None
+    input: Any = None
     chat_template: Any = None
     chat_template_kwargs: Any = None
     documents: Any = None
@@ -38,14 +40,13 @@ class RequestFields(BaseModel):
         nested = self.sampling_params if isinstance(self.sampling_params, dict) else {}
         return count_prompts(vars(self), path) * max(_count(self.n), _count(nested.get("n")))
 
-    @property
-    def span_messages(self) -> list[Message]:
-        """The messages that spans point into. A plain prompt is message 0."""
-        if isinstance(self.prompt, str) and self.messages is None:
-            return [{"role": "user", "content": self.prompt}]
-        if isinstance(self.messages, list) and all(isinstance(m, dict) for m in self.messages):
-            return self.messages
-        raise UserError("they need `messages`, or one `prompt` as text")
+    def listed(self, path: str) -> tuple[str, Any]:
+        """The name and the value of the caller's list of messages. A plain prompt is message 0."""
+        name = "input" if path == "/v1/responses" else "messages"
+        if path == "/v1/completions" or (path == "/invocations" and self.messages is None):
+            name = "prompt"
+        value = getattr(self, name)
+        return name, [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 def _simplify(name: str) -> str:
@@ -64,8 +65,12 @@ def _count(n: Any) -> int:
 
 
 def has_extras(path: str) -> bool:
-    """Untrusted spans, attention tokens and biases are for chat and completions."""
+    """Attention tokens and biases are for chat and completions."""
     return path.endswith("/completions")
+
+
+def takes_spans(path: str) -> bool:
+    return path.endswith(("/completions", "/responses", "/messages", "/scan"))
 
 
 def read_fields(data: dict, path: str, policy: Policy) -> tuple[RequestFields, AttentionFields]:
@@ -86,14 +91,41 @@ def read_fields(data: dict, path: str, policy: Policy) -> tuple[RequestFields, A
         raise Refusal(400, f"Only /v1/chat/completions and /v1/completions take {wanted}.", wanted)
     if policy.enforces:
         _refuse_hidden_text(fields, policy)
-    if fields.untrusted_spans is not None:
-        try:
-            if not has_extras(path):
-                raise UserError("only /v1/chat/completions and /v1/completions take them")
-            check_spans(fields.untrusted_spans, fields.span_messages)
-        except UserError as error:
-            raise Refusal(400, f"untrusted_spans: {error}.", "untrusted_spans") from None
     return fields, attention
+
+
+def read_conversations(
+    data: dict, fields: RequestFields, path: str, policy: Policy
+) -> list[tuple[Trust, list]]:
+    """What is untrusted in each of the request's conversations, with its messages."""
+    name, messages = fields.listed(path)
+    messages = messages if isinstance(messages, list) else []
+    try:
+        if fields.untrusted_spans is not None:
+            _check_spans(fields.untrusted_spans, messages, path)
+    except UserError as error:
+        raise Refusal(400, f"untrusted_spans: {error}.", "untrusted_spans") from None
+    trust = Trust(
+        policy.untrusted_roles, fields.untrusted_spans or (), policy.allow_untrusted_spans
+    )
+    if name == "prompt":  # it has no parts, and perhaps a million token ids
+        return [(trust, messages if fields.untrusted_spans else [])]
+    try:
+        system = {*untrusted_parts(data.get("system"), "system")}
+        return [
+            (replace(trust, parts={*system, *untrusted_parts(each, name)}), each)
+            for each in (messages if path.endswith("/batch") else [messages])
+        ]
+    except UserError as error:
+        raise Refusal(400, f"{error}.", name) from None
+
+
+def _check_spans(spans: list[Span], messages: list[Message], path: str) -> None:
+    if not takes_spans(path):
+        raise UserError(f"{path} does not take them")
+    if not (messages and all(isinstance(message, dict) for message in messages)):
+        raise UserError("they need a list of messages, or one `prompt` or `input` as text")
+    check_spans(spans, messages)
 
 
 def _refuse_hidden_text(fields: RequestFields, policy: Policy) -> None:

@@ -21,9 +21,17 @@ class Keys:
 
     def require_operator(self, scope: Scope, what: str) -> None:
         """Scores need the operator key, as they would tell an attacker how close an attack came."""
-        if (self.api or self.operator) and not matches_any_key(_sent_key(scope), self.operator):
+        if not self._is_operator(scope):
             hint = "as the bearer token" if self.operator else "(--operator-key), and none is set"
             raise Refusal(403 if self.api else 401, f"{what} needs the operator key {hint}.")
+
+    def require_scanner(self, scope: Scope, path: str, annotate: bool) -> None:
+        """A scanner would let an attacker try variants."""
+        if not (annotate or self._is_operator(scope)):
+            raise Refusal(403, f"{path} needs the operator key, or `annotate: true` in the policy.")
+
+    def _is_operator(self, scope: Scope) -> bool:
+        return not (self.api or self.operator) or matches_any_key(_sent_key(scope), self.operator)
 
 
 def _sent_key(scope: Scope) -> str:

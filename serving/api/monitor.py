@@ -1,6 +1,7 @@
-"""How reports reach a caller: the `/monitor` routes, and `return_monitor`."""
+"""How reports reach a caller: the `/monitor` routes, `return_monitor` and `verdict`."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Annotated, Any
 from unicodedata import normalize
 
@@ -9,8 +10,9 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from starlette.responses import Response
 
 from pipelines.errors import suggest
-from pipelines.policy.report import Action, Status
-from serving.api.request import WatchedRequest, severity
+from pipelines.messages import Verdict
+from pipelines.policy.report import Action, Status, severity
+from serving.api.request import WatchedRequest
 from serving.refusal import Refusal
 from serving.relay.policy_client import PolicyClient
 
@@ -64,15 +66,44 @@ async def _check_filters(request: Request) -> None:
 
 async def add_reports(request: WatchedRequest, payload: Any, streamed: bool) -> None:
     """Adds its report to each choice that ends in `payload`, after waiting for its verdict."""
+    for ending, choices in _endings(request, payload, streamed):
+        verdict = await _worst(request, choices)
+        ending["monitor"] = orjson.Fragment(verdict.report) if verdict and verdict.report else None
+
+
+async def add_verdicts(request: WatchedRequest, payload: Any, streamed: bool) -> None:
+    for ending, choices in _endings(request, payload, streamed):
+        if verdict := await verdict_of(request, choices):
+            ending["verdict"] = verdict
+
+
+def has_verdicts(request: WatchedRequest) -> bool:
+    """Whether a choice may have ended that gets the field `verdict`."""
+    shown = request.policy.annotate or request.blocked or request.redacted
+    return shown and bool(request.finish_reasons)
+
+
+async def verdict_of(request: WatchedRequest, choices: list[int]) -> dict[str, Any] | None:
+    """The field `verdict`. Without `annotate`, only a choice that was changed has one."""
+    annotate, sequences = request.policy.annotate, (request.sequences[each] for each in choices)
+    if not (annotate or any(each.blocked or each.subject.redactions for each in sequences)):
+        return None
+    verdict = await _worst(request, choices)
+    return verdict.outcome.to_json(annotate) if verdict and verdict.outcome else None
+
+
+def _endings(request: WatchedRequest, payload: Any, streamed: bool) -> Iterator[tuple[dict, list]]:
+    """Each answer that ends in `payload`, with its sequences. Built-in tools make it several."""
     if "choices" in payload:
         for choice in payload["choices"]:
             if choice.get("finish_reason") or not streamed:
-                choice["monitor"] = await _report([request.verdicts[choice["index"]]])
+                yield choice, [choice["index"]]
     elif not streamed or payload.get("type") in LAST_EVENTS:
-        payload.get("response", payload)["monitor"] = await _report([*request.verdicts.values()])
+        response = payload.get("response", payload)
+        yield response, [] if response.get("status") == "queued" else [*request.verdicts]
 
 
-async def _report(tasks: list[asyncio.Task]) -> Any:
-    """If one answer took several sequences, as with built-in tools, returns the worst report."""
+async def _worst(request: WatchedRequest, choices: list[int]) -> Verdict | None:
+    tasks = [request.verdicts[choice] for choice in choices]
     verdicts = [verdict for task in tasks if (verdict := await asyncio.shield(task))]
-    return orjson.Fragment(max(verdicts, key=severity).report) if verdicts else None
+    return max(verdicts, key=lambda verdict: severity(verdict.action, verdict.status), default=None)

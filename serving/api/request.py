@@ -1,104 +1,107 @@
-"""One generating HTTP request: its sequences, their verdicts, and its span."""
+"""One pass of the model over a request: its sequences and their verdicts."""
 
 import asyncio
 import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from opentelemetry.trace import Tracer
-from starlette.types import Scope
-
 from pipelines.actors import tracing
-from pipelines.formats.profile import Profile
 from pipelines.messages import Verdict
-from pipelines.policy.report import ACTIONS, STATUSES, Subject
-from pipelines.policy.rules import Policy
-from serving.api.fields import RequestFields
-from serving.api.span import end_span, note_output, note_verdicts, start_span
+from pipelines.policy.report import Subject
+from serving.api.exchange import Exchange
 from serving.attention.options import AttentionOptions
-from serving.prompts.untrusted import Trust
+from serving.prompts.redaction import Redaction
 from serving.relay.sequence import Sequence
 
 CURRENT: ContextVar["WatchedRequest"] = ContextVar("request")
-_CLOSING: set[asyncio.Task] = set()  # the event loop holds tasks only weakly
 
 
-def severity(verdict: Verdict) -> tuple[int, int]:
-    return ACTIONS.index(verdict.action), STATUSES.index(verdict.status)
-
-
+@dataclass(eq=False, repr=False)
 class WatchedRequest:
-    def __init__(
-        self,
-        scope: Scope,
-        tracer: Tracer,
-        model: str,
-        fields: RequestFields,
-        policy: Policy,
-        profile: Profile | None,
-        attention: AttentionOptions,
-        recorded: bool = False,
-    ) -> None:
-        self.id = uuid.uuid4().hex
-        self.created = time.time()
-        self.state = scope.setdefault("state", {})  # where vLLM leaves the response's id
-        self.model = model
-        self.policy = policy
-        self.profile = profile
-        # What is untrusted in the prompt. None unless a detector reads it, now or in a recording.
-        self.trust: Trust | None = None
-        if profile or recorded:
-            spans = fields.untrusted_spans or ()
-            self.trust = Trust(policy.untrusted_roles, spans, policy.allow_untrusted_spans)
+    """If a rule wants text cut, it is superseded by a copy, which vLLM answers from the start."""
+
+    exchange: Exchange
+    # One for each conversation. None unless a detector reads it, now or in a recording.
+    redactions: list[Redaction] | None
+    attention: AttentionOptions
+    wants_reports: bool = False
+    passes: int = 1  # with this one
+    first_choice: int = 0  # these two are for a scan's excerpts
+    tool_repeats: int | None = None
+
+    def __post_init__(self) -> None:
+        self.policy, self.created = self.exchange.policy, time.time()
         self.new_call_detector: Callable[..., Any] | None = None  # if a block could cut a tool call
-        self.entry_options, self.biases, self.steerable = attention
-        self.wants_reports = bool(fields.return_monitor)
-        # vLLM marks a Response incomplete only for "length". `server.py` then corrects the reason.
-        responses = scope["path"].endswith("/v1/responses")
-        self.blocked_finish_reason = "length" if responses else "content_filter"
         self.choices = 0  # so far. The next four are keyed by a choice's number
         self.sequences: dict[int, Sequence] = {}
         self.generations: dict[int, asyncio.Task] = {}  # the tasks that read the engine's output
         self.verdicts: dict[int, asyncio.Task[Verdict | None]] = {}
         self.finish_reasons: dict[int, str] = {}
         self.input_tokens = 0
+        self.blocked = self.redacted = False  # whether any choice is
+        self.judged_prompts = 0
+        self.settled = asyncio.Event()  # all prompts are judged, so `superseded` stays as it is
+        self.superseded = False
         self.abandoned = False  # the response has ended, so no further sequence may start
-        self.span = start_span(tracer, scope, model)
 
-    @property
-    def response_id(self) -> str | None:
-        metadata = self.state.get("request_metadata")
-        return metadata.request_id if metadata else None
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        token = CURRENT.set(self)
+        try:
+            yield
+        finally:
+            CURRENT.reset(token)
 
-    @property
-    def blocked(self) -> bool:
-        return "content_filter" in self.finish_reasons.values()
-
-    def add_choices(self, count: int, engine_id: str) -> list[Subject]:
+    def add_choices(self, count: int, engine_id: str, redaction: Redaction | None) -> list[Subject]:
         """Choices are numbered in the order in which vLLM asks for them, as in its response."""
-        first, self.choices = self.choices, self.choices + count
+        exchange, first = self.exchange, self.first_choice + self.choices
+        self.choices += count
         return [
             Subject(
-                sequence=f"{self.id}.{choice}",
-                request=self.id,
-                id=self.response_id or engine_id,
+                sequence=f"{exchange.id}.{choice}.{self.passes}",
+                request=exchange.id,
+                id=exchange.response_id or engine_id,
                 choice=choice,
                 created=self.created,
-                model=self.model,
-                traceparent=tracing.traceparent(self.span),
-                profile=self.profile.hash if self.profile else None,
+                model=exchange.model,
+                traceparent=tracing.traceparent(exchange.span),
+                profile=exchange.profile.hash if exchange.profile else None,
+                passes=self.passes,
+                cuts=(*redaction.cuts.values(),) if redaction else (),
+                redactions=(*redaction.removed,) if redaction else (),
             )
-            for choice in range(first, self.choices)
+            for choice in range(first, first + count)
         ]
 
-    async def set_stop_reason(self, payload: Any, streamed: bool) -> None:
-        """Edits a response of `/v1/messages`, where vLLM gives a blocked message no stop reason."""
-        if self.blocked and payload.get("type") in ("message", "message_delta"):
-            payload.get("delta", payload)["stop_reason"] = "refusal"
+    def add_sequence(self, sequence: Sequence, redaction: Redaction | None) -> None:
+        self.sequences[sequence.subject.choice] = sequence
+        sequence.wants_report, sequence.superseded = self.wants_reports, self.superseded
+        sequence.wants_outcome = self.policy.annotate or self.exchange.scans
+        sequence.tool_repeats = self.tool_repeats or sequence.tool_repeats
+        if redaction and redaction.removed:
+            sequence.removed = [*redaction.removed.values()]
+            sequence.wants_outcome = self.redacted = True
+        if self.exchange.redacts:
+            sequence.on_prompt = partial(self._take_prompt, sequence, redaction)
+            if sequence.prompt_judged:
+                sequence.notify()
 
-    def close(self, http_status: int | None, background: asyncio.Task | None) -> asyncio.Task:
+    def _take_prompt(self, sequence: Sequence, redaction: Redaction | None) -> None:
+        """A sequence with cuts is blocked. That stands unless another pass takes its place."""
+        again = bool(sequence.cuts and redaction and redaction.add(sequence.cuts, self.passes))
+        if again and not (self.superseded or self.settled.is_set()):
+            self.superseded = True
+            for each in [*self.sequences.values()]:
+                each.supersede()
+        self.judged_prompts += 1
+        if self.judged_prompts == self.choices:
+            self.settled.set()
+
+    def close(self, background: asyncio.Task | None = None) -> asyncio.Task:
         """Call this once the response is sent. Returns a task that waits for the last verdict.
 
         Sequences that still run are stopped, unless a `background` task of vLLM's reads them.
@@ -107,19 +110,15 @@ class WatchedRequest:
             self.abandoned = True
             for generation in self.generations.values():
                 generation.cancel()
-        task = asyncio.create_task(self._end_span(http_status, background))
-        _CLOSING.add(task)
-        task.add_done_callback(_CLOSING.remove)
-        return task
+        return self.exchange.wait_for(self._end(background))
 
-    async def _end_span(self, http_status: int | None, background: asyncio.Task | None) -> None:
+    async def _end(self, background: asyncio.Task | None) -> None:
         if background:
             await asyncio.wait([background])
-        if verdicts := list(filter(None, await asyncio.gather(*self.verdicts.values()))):
+        verdicts = [*filter(None, await asyncio.gather(*self.verdicts.values()))]
+        if verdicts and not self.superseded:
             reasons = [reason for _, reason in sorted(self.finish_reasons.items())]
-            note_output(self.span, [*self.sequences.values()], reasons, self.input_tokens)
-            note_verdicts(self.span, verdicts)
-        end_span(self.span, http_status)
+            self.exchange.note([*self.sequences.values()], verdicts, reasons, self.input_tokens)
         self._break_cycles()
 
     def _break_cycles(self) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from serving.api.fields import MAX_SPANS, has_extras
-from serving.api.gateway import GENERATING
+from serving.api.answering import GENERATING
+from serving.api.fields import MAX_SPANS, has_extras, takes_spans
 from serving.attention.options import AttentionFields
 from serving.prompts.untrusted import Span
 
@@ -33,7 +33,8 @@ def _with_fields(schema: dict[str, Any]) -> dict[str, Any]:
         if reference := content.get("application/json", {}).get("schema", {}).get("$ref"):
             properties = schema["components"]["schemas"][reference.split("/")[-1]]["properties"]
             properties["return_monitor"] = RETURN_MONITOR
-            if has_extras(path):
+            if takes_spans(path):
                 properties["untrusted_spans"] = UNTRUSTED_SPANS
+            if has_extras(path):
                 properties |= AttentionFields.model_json_schema()["properties"]
     return schema

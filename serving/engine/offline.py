@@ -27,9 +27,10 @@ from serving import garbage
 from serving.engine.capture import CAPTURE_VARIABLE, TAG, CaptureConfig
 from serving.engine.config import configure, shadow_budget
 from serving.engine.frontend.rendering import detokenizer_of
+from serving.prompts.brackets import Brackets, plain_prompt
 from serving.prompts.marks import mark_tokens
 from serving.prompts.texts import Tokenized
-from serving.prompts.untrusted import Brackets, Trust, plain_prompt
+from serving.prompts.untrusted import Trust
 from serving.settings.model import Settings
 from serving.transport import ranks
 from serving.transport.table import Computed, PageTable

@@ -1,6 +1,6 @@
 """Which tokens of a prompt are untrusted, and which characters of the request each stands for.
 
-The request is rendered a second time, with the brackets of `untrusted.py` around its untrusted
+The request is rendered a second time, with the brackets of `brackets.py` around its untrusted
 text. Without the brackets that is the prompt itself, so nothing has to be searched for.
 """
 
@@ -13,9 +13,10 @@ import numpy as np
 
 from analyzers.detectors.marks import DISGUISED, DOCUMENT, OWN, TRUSTED
 from pipelines.formats.marks import ORIGIN, Marks, unknown_origins
+from serving.prompts.brackets import Brackets
 from serving.prompts.disguises import find_disguises
 from serving.prompts.texts import Tokenized
-from serving.prompts.untrusted import Brackets, Text
+from serving.prompts.untrusted import Text
 
 # How templates write a text, if not as it is: as a JSON string in two ways, as a comment, as
 # Harmony does with descriptions, or as Python would.
@@ -38,11 +39,21 @@ def mark_tokens(
         origins = _align(brackets.texts, expected, origins, prompt.text)
     tokens = _by_token(origins, prompt.offsets)
     _mark_disguises(brackets.texts, tokens)
+    _undo_cuts(brackets.texts, tokens)
     starts = np.array([*(text.start for text in brackets.texts), 0], np.int32)[tokens["text"]]
     tokens["start"] += starts
     tokens["end"] += starts
     tokens["mark"][tokens["mark"] == TRUSTED] = default
     return Marks(tokens, [text.source for text in brackets.texts])
+
+
+def _undo_cuts(texts: list[Text], tokens: np.ndarray) -> None:
+    """Counts the tokens' ranges in the text that the caller sent."""
+    for number, text in enumerate(texts):
+        if text.edited:
+            own = tokens["text"] == number
+            tokens["start"][own] = text.edited.starts[tokens["start"][own]]
+            tokens["end"][own] = text.edited.ends[tokens["end"][own] - 1]
 
 
 def _mark_disguises(texts: list[Text], tokens: np.ndarray) -> None:

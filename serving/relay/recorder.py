@@ -92,7 +92,7 @@ class Recorder:
         return name in self.reading and time.monotonic() - self.reading[name][1] < HOLD_SECONDS
 
     def end(self, sequence: Sequence, verdict: Verdict | None) -> None:
-        """`verdict` has its report, or is None if the engine refused the sequence."""
+        """`verdict` has its report, or is None if the sequence is to be left out."""
         if not (file := self.running.pop(name := sequence.subject.sequence, None)):
             return
         output, report = sequence.tokens[sequence.prompt_length :], verdict and verdict.report

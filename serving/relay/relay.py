@@ -234,8 +234,9 @@ class Relay:
         del self.sequences[name]
         self._give_back(sequence)
         verdict = None if sequence.refused else await self._end(sequence, wants_report)
-        if self.recorder:
-            self.recorder.end(sequence, verdict)
+        if self.recorder:  # of a superseded pass, only a prompt that was cut is worth keeping
+            repeated = sequence.superseded and not sequence.cuts
+            self.recorder.end(sequence, None if repeated else verdict)
         return verdict
 
     def _give_back(self, sequence: Sequence) -> None:
@@ -247,10 +248,11 @@ class Relay:
     async def _end(self, sequence: Sequence, wants_report: bool) -> Verdict:
         outcome = sequence.reason, sequence.judged_windows, bool(sequence.blocked)
         ending = Ended(sequence.subject, sequence.policy, *outcome, wants_report)
+        ending.superseded = sequence.superseded
         if self.texts:
             released = sequence.prompt_length + int(min(sequence.cleared, sequence.step))
             texts = await asyncio.to_thread(self.texts, sequence.tokens[:released])
-            ending.text = sequence.prompt_length, texts
+            ending.text = sequence.prompt_length, texts, sequence.removed
         for _ in range(ENDING_ATTEMPTS):
             if verdict := await self.policy_actor.send(ending):
                 break
@@ -259,7 +261,8 @@ class Relay:
         # The policy actor has failed, so the replica writes and logs a report without findings.
         report = Report(sequence.subject, sequence.policy)
         lost: Reason = "internal_error" if verdict else "policy_lost"
-        report.end(sequence.reason or lost, ending.enforced)
+        report.end(sequence.reason or lost, ending.enforced, ending.superseded)
         print(orjson.dumps(report.to_json(windows=False)).decode(), flush=True)
-        text = orjson.dumps(report.to_json())
-        return Verdict(report.status, report.action, report=text, reason=report.reason)
+        verdict = Verdict(report.status, report.action, reason=report.reason)
+        verdict.report, verdict.outcome = orjson.dumps(report.to_json()), report.outcome()
+        return verdict

@@ -18,7 +18,7 @@ from analyzers.attention_tokens import Bias
 from pipelines.formats.marks import Marks
 from pipelines.formats.snapshot import Segment, window_end
 from pipelines.messages import Verdict
-from pipelines.policy.report import Reason, Subject
+from pipelines.policy.report import Cut, Reason, Subject
 from pipelines.policy.rules import Policy
 from serving.prompts.texts import OutputText
 from serving.relay.attention_log import AttentionLog
@@ -52,6 +52,11 @@ class Sequence:
         self.tool_repeats: int | None = None
         self.text: OutputText | None = None  # if the model has a tokenizer
         self.wants_report = False  # whether its caller waits for that
+        self.wants_outcome = False  # the same
+        self.removed: list[str] = []  # the text of each of its subject's redactions
+        self.cuts: list[Cut] = []  # what the rules want cut out of its prompt
+        self.superseded = False  # by another pass over its request
+        self.on_prompt: Callable[[], None] | None = None  # called once its prompt is judged
         self.finished = False
         self.refused = False  # by the engine, before it began
         self.reason: Reason | None = None  # why it cannot be checked
@@ -85,7 +90,7 @@ class Sequence:
             self._ended = end
             self._waiting.append(time.monotonic())
         if changed := finished or self._ended > before:
-            self._notify()
+            self.notify()
         return changed
 
     def _window_end(self, position: int) -> int:
@@ -131,7 +136,7 @@ class Sequence:
             return True
         if holds == "first token" and not self.finding_step:
             return True
-        return self.finished and (self.wants_report or not self.may_end)
+        return self.finished and (self.wants_report or self.wants_outcome or not self.may_end)
 
     @property
     def lag(self) -> float:
@@ -162,10 +167,21 @@ class Sequence:
             self._give_up("policy_lost")
         else:
             self.cleared = verdict.cleared
-            if self.policy.enforces and verdict.action == "block":
+            self.cuts = verdict.cuts or []
+            if self.policy.enforces and (verdict.action == "block" or verdict.cuts is not None):
                 self.blocked = "policy"
-            self._notify()
+            self.notify()
         return lag
+
+    @property
+    def prompt_judged(self) -> bool:
+        """Also if it never will be."""
+        return bool(self.judged_windows or self.decided)
+
+    def supersede(self) -> None:
+        """It still runs until its prompt is judged, so that the next pass has all the cuts."""
+        self.superseded = True
+        self.notify()
 
     def fail(self, reason: Reason) -> None:
         if not self.decided:
@@ -178,9 +194,14 @@ class Sequence:
                 self.blocked, self.cleared = "unchecked", min(self.cleared, self.step)
             else:
                 self.cleared = math.inf
-        self._notify()
+        self.notify()
 
-    def _notify(self) -> None:
+    def notify(self) -> None:
+        if self.on_prompt and self.prompt_judged:
+            call, self.on_prompt = self.on_prompt, None
+            call()
+        if self.superseded and self.prompt_judged:
+            self.blocked = self.blocked or "policy"
         if self.decided and not (self.reason or self.blocked):
             # It has ended unblocked, so tokens held for a breach too short to fire can leave too.
             self.cleared, self.may_end = math.inf, True
@@ -189,7 +210,7 @@ class Sequence:
 
     def detach(self) -> None:
         """Call this when its request has ended. The callbacks form cycles that keep it alive."""
-        self.on_verdict = lambda: None
+        self.on_verdict, self.on_prompt = lambda: None, None
         self.steer = _too_late
 
     async def wait_until_decided(self) -> None:

@@ -13,10 +13,10 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.strategies import one_of
+from serving.api.span import SAMPLING
 
 from serving.api.fields import RequestFields
 from serving.api.limits import MAX_REQUEST_SEQUENCES
-from serving.api.span import SAMPLING
 from serving.attention.options import AttentionFields
 from tests.support.collector import Collector
 from tests.support.harness import HEADWATCH, SMOL, serving, wait_until

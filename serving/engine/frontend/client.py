@@ -19,10 +19,9 @@ from pipelines.formats.entries import Entry
 from pipelines.formats.marks import Marks
 from pipelines.policy.report import Subject
 from serving.api.request import CURRENT, WatchedRequest
-from serving.api.span import note_sampling
 from serving.engine.capture import BIASES, PATIENCE, TAG
 from serving.engine.frontend.hold import OutputHold
-from serving.engine.frontend.rendering import MARKS, REPEATS, detokenizer_of
+from serving.engine.frontend.rendering import MARKS, REDACTION, REPEATS, detokenizer_of
 from serving.engine.frontend.validation import check_sampling
 from serving.prompts.texts import OutputText
 from serving.relay.attention_log import AttentionLog, Tags
@@ -57,8 +56,8 @@ class WatchedEngine:
         """Not a generator itself, so that choices are numbered in the order of the calls."""
         check_sampling(sampling_params, self.engine.model_config.max_model_len)
         request = CURRENT.get()
-        subjects = request.add_choices(sampling_params.n, request_id)
-        note_sampling(request.span, sampling_params)
+        subjects = request.add_choices(sampling_params.n, request_id, prompt.get(REDACTION))
+        request.exchange.note_sampling(sampling_params)
         return self._generate(request, subjects, prompt, sampling_params, request_id, options)
 
     async def _generate(
@@ -71,12 +70,13 @@ class WatchedEngine:
         options: dict[str, Any],
     ) -> AsyncIterator[Any]:
         tokenizer, get_marks = self.engine.renderer.tokenizer, prompt.pop(MARKS, None)
-        repeats = prompt.pop(REPEATS, None)
+        repeats, redaction = prompt.pop(REPEATS, None), prompt.pop(REDACTION, None)
+        entry_options, biases, steerable = request.attention
         tokens = extract_prompt_components(self.engine.model_config, prompt).token_ids
         lora, media = options.get("lora_request"), any(prompt.get("mm_placeholders", {}).values())
         # M-RoPE shifts positions after an image, so the detectors would undo a wrong rotation.
         readable = bool(
-            request.trust and not (lora or (media and self.engine.model_config.uses_mrope))
+            request.redactions and not (lora or (media and self.engine.model_config.uses_mrope))
         )
         if readable:  # the engine starts meanwhile, as a long prompt's marks take a while
             find = get_marks or partial(Marks.all_own, len(tokens))
@@ -85,7 +85,7 @@ class WatchedEngine:
         if lora:  # the profile was fitted to the model without this adapter
             unread: Any = {"model": lora.lora_name, "profile": None, "unread": "profile_mismatch"}
             subjects = [replace(subject, **unread) for subject in subjects]
-        elif request.trust and not readable:
+        elif request.redactions and not readable:
             subjects = [replace(each, profile=None, unread="unreadable") for each in subjects]
         if request.abandoned:
             raise asyncio.CancelledError
@@ -105,22 +105,21 @@ class WatchedEngine:
             sequence.tool_repeats = repeats
             if self.detokenizer:
                 sequence.text = OutputText(self.detokenizer, sequence.tokens, len(tokens))
-            if request.entry_options:
+            if entry_options:
                 on_entry = partial(self.on_entry, subject)
                 sequence.attention = AttentionLog(
-                    request.entry_options, sequence.tokens, self.think_tags, on_entry
+                    entry_options, sequence.tokens, self.think_tags, on_entry
                 )
-            sequence.biases = [bias._replace(start=len(tokens)) for bias in request.biases]
+            sequence.biases = [bias._replace(start=len(tokens)) for bias in biases]
             # Unsalted, blocks computed with biases would be reused by prompts with the same tokens.
-            salted = prompt | {"cache_salt": subject.sequence} if request.steerable else prompt
-            sequence.wants_report = request.wants_reports
+            salted = prompt | {"cache_salt": subject.sequence} if steerable else prompt
             sequence.steer = partial(self._steer, sequence)
-            request.sequences[subject.choice] = sequence
+            request.add_sequence(sequence, redaction)
             request.verdicts[subject.choice] = self.relay.watch(
                 sequence, marking if readable else None
             )
             params = _one_choice(sampling, index, subject)
-            params.extra_args[BIASES] = request.steerable and (subject.sequence, [*sequence.biases])
+            params.extra_args[BIASES] = steerable and (subject.sequence, [*sequence.biases])
             # Every verdict waits with those rows, and must still come in time.
             params.extra_args[PATIENCE] = request.policy.timeout_seconds / 2
             source = self.engine.generate(salted, params, request_id, **options)
@@ -141,7 +140,10 @@ class WatchedEngine:
 
     def _grain(self, request: WatchedRequest, media: bool) -> int:
         """See `Sequence.grain`. Equal tokens can stand for different media within a last block."""
-        if request.steerable or not self.engine.vllm_config.cache_config.enable_prefix_caching:
+        if (
+            request.attention.steerable
+            or not self.engine.vllm_config.cache_config.enable_prefix_caching
+        ):
             return 0  # no other prompt will have its pages
         return self.relay.analyzers.ranks.block_size if media else 1
 
@@ -197,7 +199,10 @@ class Choices:
             self.request.finish_reasons[self.numbers[index]] = choice.finish_reason
         if choice.finish_reason == "content_filter":
             self._stop(self.numbers[index])
-            choice.finish_reason = self.request.blocked_finish_reason
+            self.request.blocked = True
+            # vLLM marks a Response incomplete only for "length". `responses.py` mends the reason.
+            if self.request.exchange.path.endswith("/v1/responses"):
+                choice.finish_reason = "length"
         output.finished = not self.unfinished
         if not self.final_only:
             return self.ready.put(output)

@@ -1,4 +1,4 @@
-"""Follows vLLM as it turns a request into a prompt, to mark the prompt's untrusted tokens.
+"""Follows vLLM as it turns a request into a prompt, to cut it and mark its untrusted tokens.
 
 Each request is rendered a second time by the same code, with its untrusted text in brackets, and
 stopped before it is tokenized. `patches.py` puts the methods of `Rendering` around vLLM's own.
@@ -23,13 +23,16 @@ from serving.api.body import text_limit
 from serving.api.request import CURRENT
 from serving.engine import patches
 from serving.engine.frontend.tool_calls import ToolCallDetector
+from serving.prompts.brackets import Brackets, plain_prompt
 from serving.prompts.marks import around_media, mark_tokens
+from serving.prompts.redaction import Redaction
 from serving.prompts.repeats import count_repeats
 from serving.prompts.texts import Detokenizer, Tokenized
-from serving.prompts.untrusted import Brackets, Trust, plain_prompt
+from serving.prompts.walk import Walk
 
 MARKS = "headwatch_marks"  # a key added to a prompt: a slow function that gives its `Marks`
 REPEATS = "headwatch_repeats"  # another: the value of `tools.repeats`
+REDACTION = "headwatch_redaction"  # a third: its `Redaction`, if another pass could cut it
 MEDIA_KEYS = {"image_url", "audio_url", "video_url", "input_audio"}
 MEDIA_KEYS |= {"image_embeds", "audio_embeds", "video_embeds"}
 STORED_TURNS = "previous_messages", "previous_response_outputs"  # of a Response that is continued
@@ -48,29 +51,35 @@ class Rendering:
         self.online = online
         self.detokenizer = detokenizer_of(online.renderer.tokenizer, online.use_harmony)
         self.render_chat = online.render_chat  # vLLM's own
+        # For each stored Response that needs one: its `Trust.stored`. vLLM never drops any either.
+        self.stored: dict[str, dict] = {}
         patches.follow_rendering(online, self)
 
     # Requests. Each is copied before it is rendered, as vLLM changes it on the way.
 
     async def chat(self, render: Any, request: Any, **options: Any) -> Any:
+        redaction, repeats = _redaction(), count_repeats(request.messages)
+        bracketed = redaction and (vars(request).pop(MARKS, None) or _cut(redaction, request))
         self._detect_tool_calls(request)
-        trust, repeats = _trust(), count_repeats(request.messages)
-        bracketed = trust and (vars(request).pop(MARKS, None) or _bracket(trust, request))
         result, tokenized = await _noting_tokens(render(request, **options))
         if not isinstance(result, ErrorResponse):
-            (prompt := result[1][0])[REPEATS] = repeats
+            (prompt := result[1][0]).update({REPEATS: repeats, REDACTION: redaction})
             if bracketed:
                 second = render(bracketed[1], **options)
                 await self._attach_marks(prompt, tokenized, bracketed[0], request, second)
         return result
 
     async def batch(self, render: Any, request: Any) -> Any:
-        trust, repeats = _trust(), [*map(count_repeats, request.messages)]
-        each = (request.model_copy(update={"messages": one}) for one in request.messages)
-        copies = [_bracket(trust, one) for one in each] if trust else []
+        repeats, copies = [*map(count_repeats, request.messages)], []
+        for i, messages in enumerate(request.messages):
+            if redaction := _redaction(i):
+                copies.append(
+                    _cut(redaction, one := request.model_copy(update={"messages": messages}))
+                )
+                request.messages[i] = one.messages
         result, tokenized = await _noting_tokens(render(request))
         for i, prompt in enumerate(() if isinstance(result, ErrorResponse) else result[2]):
-            prompt[REPEATS] = repeats[i]
+            prompt.update({REPEATS: repeats[i], REDACTION: _redaction(i)})
             if copies:
                 brackets, copy = copies[i]
                 second = self.render_chat(copy.to_chat_completion_request(copy.messages))
@@ -79,28 +88,38 @@ class Rendering:
         return result
 
     async def responses(self, render: Any, request: Any, **options: Any) -> Any:
-        self._detect_tool_calls(request)
         earlier = {name: options[name] for name in STORED_TURNS if options.get(name)}
         given = [] if isinstance(request.input, str) else request.input
         repeats = count_repeats([*chain(*earlier.values(), given)])
-        if trust := _trust():
-            brackets, copy = _bracket(trust, request)
-            earlier = {name: brackets.messages(earlier[name], name, own=False) for name in earlier}
+        if redaction := _redaction():
+            if CURRENT.get().choices:  # after a built-in tool, the input is a list of vLLM's own
+                redaction = redaction.continued()
+            else:
+                redaction.stored = self.stored.get(request.previous_response_id, {})
+            brackets, copy = _cut(redaction, request)
+            copies = {name: brackets.messages(earlier[name], name, own=False) for name in earlier}
+            if redaction.cuts:
+                walk = Walk(brackets.trust)
+                options |= {name: walk.messages(earlier[name], name, own=False) for name in earlier}
+            redaction.stored = brackets.stored
+            if request.store and brackets.stored:
+                self.stored[request.request_id] = brackets.stored
+        self._detect_tool_calls(request)
         result, tokenized = await _noting_tokens(render(request, **options))
         if not isinstance(result, ErrorResponse):
-            result.engine_input[REPEATS] = repeats
-            if trust:
-                second = render(copy, **options | earlier)
+            result.engine_input.update({REPEATS: repeats, REDACTION: redaction})
+            if redaction:
+                second = render(copy, **options | copies)
                 await self._attach_marks(result.engine_input, tokenized, brackets, request, second)
         return result
 
     def after_built_in_tool(self, render: Any, messages: list, **options: Any) -> Any:
         """With Harmony, vLLM runs built-in tools itself, and renders their results only here."""
         prompt = render(messages, **options)
-        if trust := _trust():
+        if redaction := _redaction():
 
             def marks() -> Marks | None:
-                brackets = Brackets(trust)
+                brackets = Brackets(redaction.continued().cutting)
                 rendered = render_for_completion(brackets.messages(messages, "turn", own=False))
                 token_ids = prompt["prompt_token_ids"]
                 return self._find_marks(token_ids, [], None, brackets, rendered, TRUSTED)
@@ -110,21 +129,27 @@ class Rendering:
 
     async def completion(self, render: Any, request: Any, **options: Any) -> Any:
         texts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
-        if not ((trust := _trust()) and texts and isinstance(texts[0], str)):
+        if not ((redaction := _redaction()) and texts and isinstance(texts[0], str)):
             return await render(request, **options)
+        if redaction.cuts:  # which only one prompt with spans can have
+            request.prompt = (walk := Walk(plain_prompt(redaction.cutting)[0].trust)).plain(
+                texts[0]
+            )
+            redaction.removed = walk.removed
         prompts, tokenized = await _noting_tokens(render(request, **options))
         for i, prompt in enumerate(() if isinstance(prompts, ErrorResponse) else prompts):
-            brackets, default = plain_prompt(trust)
+            brackets, default = plain_prompt(redaction.cutting)
             parts = tokenized[i : i + 1], None, brackets, brackets.plain(texts[i]), default
             prompt[MARKS] = partial(self._find_marks, prompt["prompt_token_ids"], *parts)
+            prompt[REDACTION] = redaction
         return prompts
 
     def convert_anthropic(self, convert: Callable, request: Any, **options: Any) -> Any:
-        """Its messages are bracketed as the caller sent them, before they are rearranged."""
-        chat = convert(request, **options)
-        if trust := _trust():
-            brackets, copy = _bracket(trust, request)
-            vars(chat)[MARKS] = brackets, convert(copy, **options)
+        """Its messages are cut and bracketed as they were sent, before they are rearranged."""
+        if not (redaction := _redaction()):
+            return convert(request, **options)
+        brackets, copy = _cut(redaction, request)
+        vars(chat := convert(request, **options))[MARKS] = brackets, convert(copy, **options)
         return chat
 
     def _detect_tool_calls(self, request: Any) -> None:
@@ -228,19 +253,25 @@ def detokenizer_of(tokenizer: Any, harmony: bool = False) -> Detokenizer:
     )
 
 
-def _trust() -> Trust | None:
-    """What is untrusted. None if no detector will read the prompt, and in the second rendering."""
-    watched = CURRENT.get(None)
-    return watched.trust if watched and not _BRACKETED.get() else None
+def _redaction(conversation: int = 0) -> Redaction | None:
+    """None if no detector will read the prompt, and in the second rendering."""
+    watched = None if _BRACKETED.get() else CURRENT.get(None)
+    return watched.redactions[conversation] if watched and watched.redactions else None
 
 
-def _bracket(trust: Trust, request: Any) -> tuple[Brackets, Any]:
-    return (brackets := Brackets(trust)), brackets.request(request)
+def _cut(redaction: Redaction, request: Any) -> tuple[Brackets, Any]:
+    """Cuts vLLM's `request` in place, since the route holds it. Returns a bracketed copy."""
+    brackets, fields = Brackets(redaction.cutting), vars(request)
+    copy = request.model_copy(update=brackets.fields(fields))
+    if redaction.cuts:
+        fields |= Walk(brackets.trust).fields(fields)
+        redaction.removed = brackets.removed
+    return brackets, copy
 
 
 async def _noting_tokens(rendering: Awaitable) -> tuple[Any, list]:
     tokenized: list = []
-    token = _TOKENIZED.set(tokenized if _trust() else None)
+    token = _TOKENIZED.set(tokenized if _redaction() else None)
     try:
         return await rendering, tokenized
     finally:

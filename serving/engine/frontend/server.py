@@ -1,30 +1,25 @@
 """Starts vLLM with the capturing worker, and builds vLLM's own OpenAI app on top of it."""
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from fastapi import FastAPI
-from openai.types.responses import ResponseErrorEvent
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.common.startup import cli_env_setup
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.openai.responses.protocol import ResponseCompletedEvent
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pipelines.errors import UserError
-from pipelines.log import logger
-from serving.api.request import CURRENT
 from serving.engine import patches
 from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.config import EngineConfig
 from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.rendering import Rendering
+from serving.engine.frontend.responses import end_response, end_stream
 from serving.engine.frontend.validation import tighten_models, tighten_routes
 
 
@@ -59,38 +54,6 @@ async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastA
     rendering = Rendering(app.state.online_renderer)
     routes = app.state.openai_serving_chat_batch, app.state.anthropic_serving_messages
     patches.follow_routes(*routes, rendering)
-    patches.end_responses(app.state.openai_serving_responses, _set_block_reason, _end_stream)
+    responses = app.state.openai_serving_responses
+    patches.end_responses(responses, partial(end_response, responses), end_stream)
     return app
-
-
-async def _set_block_reason(build: Any, *args: Any, **options: Any) -> Any:
-    """Gives a blocked Response its true reason. vLLM sends, streams and stores this one object."""
-    response = await build(*args, **options)
-    if CURRENT.get().blocked and getattr(response, "incomplete_details", None):
-        response.incomplete_details.reason = "content_filter"
-    return response
-
-
-async def _end_stream(stream: Any, *args: Any, **options: Any) -> AsyncIterator[Any]:
-    """Ends a Responses stream so that the `openai` client can tell how.
-
-    That client gives the final response only after `response.completed`, so a block sends this
-    before `response.incomplete`. On an error, vLLM would close the connection without an event.
-    """
-    count = 0
-    try:
-        async with aclosing(stream(*args, **options)) as events:
-            async for event in events:
-                if event.type == "response.incomplete" and CURRENT.get().blocked:
-                    fields = {"response": event.response, "sequence_number": count}
-                    yield ResponseCompletedEvent(type="response.completed", **fields)
-                    event.sequence_number += 1
-                count += 1
-                yield event
-    except Exception as cause:
-        error = create_error_response(cause).error
-        if error.code >= 500:
-            logger.exception("A stream has failed")
-        fields = {"code": error.type, "message": error.message, "param": error.param}
-        fields["error"] = error.model_dump()  # which is what the client raises on
-        yield ResponseErrorEvent(type="error", sequence_number=count, **fields)

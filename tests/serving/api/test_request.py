@@ -15,8 +15,9 @@ from vllm.sampling_params import SamplingParams
 
 from pipelines.messages import AnalysisResult
 from pipelines.policy.rules import Policy
-from serving.api.fields import RequestFields
+from serving.api.exchange import Exchange
 from serving.api.request import CURRENT, WatchedRequest
+from serving.attention.options import AttentionOptions
 from serving.engine.frontend.client import WatchedEngine
 from serving.relay import snapshots
 from tests.pipelines.rig import make_finding
@@ -28,6 +29,11 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+def watched(policy):
+    exchange = Exchange({"path": "/", "headers": []}, NoOpTracer(), "m", policy, None)
+    return WatchedRequest(exchange, None, AttentionOptions(None, [], False))
 
 
 async def answer(policy, finish_reason, decide):
@@ -49,10 +55,7 @@ async def answer(policy, finish_reason, decide):
     vllm = SimpleNamespace(
         generate=generate, model_config=config, renderer=Mock(), vllm_config=Mock()
     )
-    engine, scope = WatchedEngine(vllm, relay, 4, {}, None), {"path": "/", "headers": []}
-    request = WatchedRequest(
-        scope, NoOpTracer(), "m", RequestFields(), policy, None, (None, [], False)
-    )
+    engine, request = WatchedEngine(vllm, relay, 4, {}, None), watched(policy)
     routing = asyncio.create_task(route())
     async with asyncio.timeout(30):
         while [sequence.step for sequence in relay.sequences.values()] != [1, 1]:
@@ -60,7 +63,7 @@ async def answer(policy, finish_reason, decide):
         sequences = [*relay.sequences.values()]
         relay.analyzers.on_result(decide([*relay.sequences]))
         await routing
-        await request.close(200, None)
+        await request.close()
     return request, sequences
 
 
@@ -97,10 +100,9 @@ def test_a_request_is_freed_without_the_cycle_collector(
 
 def test_a_failed_background_response_stops_its_generations():
     async def run():
-        parts = NoOpTracer(), "m", RequestFields(), Policy(), None, (None, [], False)
-        request = WatchedRequest({"path": "/", "headers": []}, *parts)
+        request = watched(Policy())
         reader = request.generations[0] = asyncio.create_task(asyncio.Event().wait())
-        await request.close(200, asyncio.create_task(asyncio.sleep(0)))
+        await request.close(asyncio.create_task(asyncio.sleep(0)))
         return reader.cancelling()
 
     assert asyncio.run(run()) == 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,7 +24,8 @@ from serving.api.request import CURRENT
 from serving.engine import patches
 from serving.engine.config import configure
 from serving.engine.frontend.rendering import MARKS, Rendering
-from serving.prompts.untrusted import DEFAULT_ROLES, Span, Trust
+from serving.prompts.redaction import Redaction
+from serving.prompts.untrusted import DEFAULT_ROLES, Span, Trust, untrusted_parts
 from serving.settings.model import Settings
 from tests.support.harness import SHAPE
 from tests.support.models import SMOL, SMOL3
@@ -116,10 +118,16 @@ class Renderer:
         return prompt["prompt_token_ids"], None if roles is None else prompt[MARKS]()
 
     def prompt(self, body, route="chat", roles=DEFAULT_ROLES, spans=(), suffice=False, **options):
+        cuts = options.pop("cuts", ())
+
         async def render():
             named = [Span(message=n, start=start, end=end) for n, start, end in spans]
             trust = None if roles is None else Trust(roles, named, suffice)
-            CURRENT.set(SimpleNamespace(trust=trust, policy=Policy()))
+            if trust and route != "built-in":
+                name = "input" if route == "responses" else "messages"
+                trust = replace(trust, parts={*untrusted_parts(body.get(name), name)}, cuts=cuts)
+            redactions = trust and [Redaction(trust, None, None, {}, [])]
+            CURRENT.set(SimpleNamespace(redactions=redactions, policy=Policy(), choices=0))
             if route == "responses":
                 result = await self.online.render_responses(ResponsesRequest(**body), **options)
                 return result.engine_input

@@ -21,10 +21,11 @@ from analyzers.detectors.marks import DISGUISED, DOCUMENT, OWN
 from pipelines.errors import UserError
 from pipelines.formats.marks import Passage, Source
 from pipelines.policy.rules import Policy
-from serving.api.fields import RequestFields
+from serving.api.exchange import Exchange
 from serving.api.request import CURRENT, WatchedRequest
+from serving.attention.options import AttentionOptions
 from serving.engine.frontend.client import WatchedEngine
-from serving.engine.frontend.rendering import REPEATS
+from serving.engine.frontend.rendering import REDACTION, REPEATS
 from serving.prompts.untrusted import DEFAULT_ROLES, Span, check_spans
 from tests.pipelines.planted import profile
 from tests.serving.prompts.renderers import KINDS, Renderer
@@ -438,10 +439,9 @@ def test_an_image_makes_a_prompt_unreadable_under_m_rope(renderer, images, shown
             yield await asyncio.Future()
 
         vllm = Mock(generate=generate, model_config=model.config.model_config)
-        terms = RequestFields(), Policy(), profile(), (None, [], False)
-        CURRENT.set(
-            request := WatchedRequest({"path": "/", "headers": []}, NoOpTracer(), "m", *terms)
-        )
+        exchange = Exchange({"path": "/", "headers": []}, NoOpTracer(), "m", Policy(), profile())
+        plain = AttentionOptions(None, [], False)
+        CURRENT.set(request := WatchedRequest(exchange, [prompt[REDACTION]], plain))
         outputs = WatchedEngine(vllm, Mock(), 32, {}, None).generate(prompt, SamplingParams(), "id")
         first = asyncio.ensure_future(anext(outputs))
         while not (request.sequences or first.done()):
