@@ -30,6 +30,7 @@ def test_the_json_of_a_report():
         "id": "chatcmpl-1",
         "request": "r",
         "choice": 2,
+        "passes": 1,
         "trace_id": trace,
         "created": 17,
         "model": "m",
@@ -40,6 +41,7 @@ def test_the_json_of_a_report():
         "action": "flag",
         "enforced": False,
         "fired": [fired | {"layer": 7, "head": 0, "evidence": None}],
+        "redactions": [],
     }
     [window] = as_json(report)["windows"]
     assert window["signals"]["svd.trend"] is window["heads"][0]["trend"] is None
