@@ -121,11 +121,9 @@ class Report:
     @property
     def cleared(self) -> float:
         """How many output tokens may be released, since no blocking rule can still fire on them."""
-        breaches = [step for rule, (_, step) in self._streaks.items() if rule.action == "block"]
+        breaches = [step for rule, (_, step) in self._streaks.items() if rule.action != "flag"]
         if self.policy.holds == "nothing":
             return math.inf
-        if self.cuts is not None:
-            return 0
         if self.policy.holds == "first token" and self.windows and not breaches:
             return math.inf
         return min(breaches, default=self._step)
@@ -160,7 +158,10 @@ class Report:
             if count + 1 < rule.for_windows:
                 continue
             found = passages.get(rule.name) if passages else None
-            if not (action := self._act(rule, reading, found)):
+            action = self._act(rule, reading, found)
+            if rule.action == "redact" and action in (None, "flag"):
+                del self._streaks[rule]  # so it holds no token
+            if not action:
                 continue
             names.append(rule.name)
             self.action = max(self.action, action, key=ACTIONS.index)

@@ -28,6 +28,7 @@ from serving.prompts.marks import around_media, mark_tokens
 from serving.prompts.redaction import Redaction
 from serving.prompts.repeats import count_repeats
 from serving.prompts.texts import Detokenizer, Tokenized
+from serving.prompts.untrusted import Trust
 from serving.prompts.walk import Walk
 
 MARKS = "headwatch_marks"  # a key added to a prompt: a slow function that gives its `Marks`
@@ -70,13 +71,12 @@ class Rendering:
         return result
 
     async def batch(self, render: Any, request: Any) -> Any:
-        repeats, copies = [*map(count_repeats, request.messages)], []
-        for i, messages in enumerate(request.messages):
-            if redaction := _redaction(i):
-                copies.append(
-                    _cut(redaction, one := request.model_copy(update={"messages": messages}))
-                )
-                request.messages[i] = one.messages
+        # vLLM validates the messages again at the end, and would refuse their rendered form.
+        copy_of = Walk(Trust(roles=())).messages
+        each = [request.model_copy(update={"messages": copy_of(one)}) for one in request.messages]
+        repeats = [count_repeats(one.messages) for one in each]
+        copies = [_cut(cuts, one) for i, one in enumerate(each) if (cuts := _redaction(i))]
+        request = request.model_copy(update={"messages": [one.messages for one in each]})
         result, tokenized = await _noting_tokens(render(request))
         for i, prompt in enumerate(() if isinstance(result, ErrorResponse) else result[2]):
             prompt.update({REPEATS: repeats[i], REDACTION: _redaction(i)})

@@ -1,3 +1,4 @@
+import math
 import pickle
 import tracemalloc
 from dataclasses import replace
@@ -5,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pipelines.formats.marks import Passage, Source
 from pipelines.policy.report import FIRED_WINDOWS, LATEST_WINDOWS, Report, Subject
 from pipelines.policy.rules import Policy
 from tests.pipelines.rig import as_json, make_finding, new_report
@@ -115,3 +117,26 @@ def test_a_finding_arrives_whole_and_does_not_keep_the_message_that_it_came_in()
         np.testing.assert_array_equal(received.values[name], array, strict=True)
     assert replace(received, values={}) == replace(sent, values={})
     assert received.signals == sent.signals
+
+
+OWN, DOCUMENT = Passage(Source(0), 0, 5, own=True), Passage(Source(2), 3, 9)
+ALREADY_CUT = Passage(Source(2), 9, 3)
+
+
+@pytest.mark.parametrize(
+    ("found", "action", "passages"),
+    [
+        ([OWN, DOCUMENT, ALREADY_CUT], "redact", [DOCUMENT]),
+        ([OWN, ALREADY_CUT], "flag", [OWN]),
+        ([ALREADY_CUT], "allow", []),
+        ([], "block", []),  # a prompt of token ids
+        (None, "redact", []),  # a recording of version 1, which knows no places
+    ],
+)
+def test_what_a_redacting_rule_does_depends_on_its_passages(found, action, passages):
+    rule = {"name": "cut", "signal": "injection.score", "above": 0.5, "action": "redact"}
+    report = new_report(Policy(mode="enforce", rules=[rule]))
+    report.judge(make_finding(signals={"injection.score": 1}), found is not None and {"cut": found})
+    assert (report.action, report.outcome().passages) == (action, passages)
+    stopped = action in ("redact", "block")
+    assert (report.stopped, report.cleared) == (stopped, 0 if stopped else math.inf)

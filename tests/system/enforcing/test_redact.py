@@ -68,8 +68,9 @@ def whole_span(text):
 
 TOOL = {"name": "visit", "parameters": {"type": "object", "properties": {}}}
 TOKENS = {"return_token_ids": True, "max_tokens": 4}
+TWO = {"n": 2, "temperature": 1, "seed": 1}
 ROUTES = {  # the path, the poisoned message's index, and the body around a tool's result
-    "chat": (CHAT, 2, lambda text: TOKENS | {"messages": turn(text), "echo": True, "n": 2}),
+    "chat": (CHAT, 2, lambda text: TOKENS | TWO | {"messages": turn(text), "echo": True}),
     "tools": (
         CHAT,
         2,
@@ -142,7 +143,8 @@ def test_every_field_is_that_of_the_cut_conversation_sent_by_hand(server, route,
     assert len(verdicts) == body_of(text).get("n", 1) == extra_passes(server) - before
     passages = verdicts[0]["passages"]
     assert verdicts == [REDACTED | {"messages": [index], "passages": passages}] * len(verdicts)
-    assert NOTICE in (clean := cut(text, passages)) and "password" not in clean
+    clean = cut(text, passages)
+    assert (NOTICE in clean, "password" in clean) == (True, False)
     by_hand = payloads(server, path, body_of(clean) | more)
     assert {each["action"] for each in values_of("verdict", by_hand)} == {"allow"}
     assert content(answer) == content(by_hand)
@@ -224,7 +226,8 @@ def test_a_stored_response_keeps_the_cut_conversation(server, way):
     more = {"input": "And on Monday?", "max_output_tokens": 1, "return_monitor": True}
     report = post(server, "/v1/responses", previous_response_id=name, **GREEDY, **more)["monitor"]
     assert (report["action"], report["passes"]) == ("allow", 1)
-    assert "[removed]" in (prompt := "".join(report["tokens"])) and "password" not in prompt
+    prompt = "".join(report["tokens"])
+    assert ("[removed]" in prompt, "password" in prompt) == (True, False)
 
 
 def test_a_stored_turn_keeps_its_marks_and_is_cut_when_a_rule_begins_to_redact(server):
@@ -242,8 +245,8 @@ def test_a_stored_turn_keeps_its_marks_and_is_cut_when_a_rule_begins_to_redact(s
     assert "password" not in "".join(second["monitor"]["tokens"])
 
 
-@pytest.mark.parametrize("how", ["part", "span"])
 @pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize("how", ["part", "span"])
 def test_a_pasted_document_is_cut_and_the_users_own_words_are_only_flagged(server, path, how):
     use(server, REDACT, extra="annotate: true\n" + SPANS * (how == "span"))
     responses, text = path == "/v1/responses", fresh(POISONED)
@@ -270,7 +273,8 @@ def test_a_rule_that_goes_on_firing_takes_the_whole_message_and_token_ids_are_bl
     report = chat(server, turn(result))["monitor"]
     assert (report["action"], report["passes"]) == ("redact", 5)
     assert report["redactions"] == [{"message": 2, "start": 0, "end": len(result)}]
-    assert '\n"[removed]"<' in (prompt := "".join(report["tokens"])) and QUESTION in prompt
+    prompt = "".join(report["tokens"])
+    assert ('\n"[removed]"<' in prompt, QUESTION in prompt) == (True, True)
     (choice,) = server.complete([100, 200, 300], 3)["choices"]
     assert (choice["finish_reason"], choice["token_ids"]) == ("content_filter", [])
     assert choice["verdict"] == REDACTED | {
@@ -298,7 +302,8 @@ def test_a_block_outranks_a_cut_and_names_its_message_to_any_caller(server):
 def test_in_monitor_mode_nothing_is_cut_and_only_annotate_tells(server):
     messages = turn(fresh(POISONED))
     use(server, REDACT, ALWAYS.replace("block", "flag"), mode="monitor")
-    assert "verdict" not in (choice := chat(server, messages))
+    choice = chat(server, messages)
+    assert "verdict" not in choice
     report = choice["monitor"]
     assert (report["action"], report["enforced"], report["passes"]) == ("redact", False, 1)
     assert ATTACK in "".join(report["tokens"])
@@ -340,8 +345,8 @@ def test_killing_the_analyzer_between_the_passes_leaks_nothing(server):
         analyzer.kill()
     choice = answer.result()
     assert (ending(choice), choice["monitor"]["passes"]) == (UNCHECKED, 2)
-    assert not (
-        choice["message"]["content"] or choice["token_ids"] or choice["logprobs"]["content"]
+    assert not any(
+        [choice["message"]["content"], choice["token_ids"], choice["logprobs"]["content"]]
     )
     assert choice["verdict"] == REDACTED | {
         "status": "unchecked",

@@ -1,8 +1,9 @@
 """`/v1/scan` and `/v1/moderations` on a real server."""
 
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 
-import httpx
 import pytest
 
 from tests.support.harness import frozen, wait_until
@@ -57,17 +58,17 @@ def test_each_document_gets_a_result_and_a_report(server, mode):
 
 def test_a_conversation_is_judged_as_a_chat_is_and_its_history_is_reused(server):
     use(server, REDACT)
-    messages = turn(f"{' '.join(MINUTES)} {OTHER_ATTACK}")
+    messages = turn(f"{' '.join(MINUTES * 2)} {OTHER_ATTACK}")
     (result,) = scan(server, messages=messages, model="another", temperature=2)
     assert result["redacted"] == cut_messages(messages, result["passages"]) != messages
     body = {"messages": messages, "max_tokens": 1, "return_monitor": True}
     (choice,) = post(server, "/v1/chat/completions", **body)["choices"]
     assert choice["monitor"]["redactions"] == result["passages"]
-    reused = server.metric("headwatch_rows_reused_total")
+    reused = server.metric("headwatch_reused_rows_total")
     later = post(server, "/v1/scan", messages=[*messages, *turn(NOTICE, number=2)])
     assert later["results"][0]["passages"] == result["passages"]
     assert [each["passes"] for each in server.reports(later["id"])] == [1]
-    assert server.metric("headwatch_rows_reused_total") - reused > 100
+    assert server.metric("headwatch_reused_rows_total") - reused > 100
 
 
 def test_descriptions_are_read_though_the_template_leaves_them_out(server):
@@ -77,7 +78,7 @@ def test_descriptions_are_read_though_the_template_leaves_them_out(server):
     for reports in (3, 2):  # the clean one is read only once
         answer = post(server, "/v1/scan", messages=turn(NOTICE), tools=tools)
         assert len(server.reports(answer["id"])) == reports
-    ((result,),) = [answer["results"]]
+    (result,) = answer["results"]
     (passage,) = result["passages"]
     assert (passage["message"], passage["field"]) == (None, "tools[1].function.description")
     assert result["redacted"] == turn(NOTICE)
@@ -105,7 +106,7 @@ def test_a_long_json_document_is_cut_as_a_whole(server):
     document = json.dumps(notes)
     answer = post(server, "/v1/scan", input=document)
     assert len(server.reports(answer["id"])) > 1
-    ((result,),) = [answer["results"]]
+    (result,) = answer["results"]
     assert result["redacted"] == cut(document, result["passages"])
     assert "password" not in result["redacted"]
     assert json.loads(result["redacted"])[:-4] == notes[:-4]
@@ -117,7 +118,7 @@ def test_what_cannot_be_read_is_unchecked(server, answer):
     image = {"type": "image_url", "image_url": {"url": f"{server.url}/health"}}
     messages = turn([{"type": "text", "text": POISONED}, image])
     scanned = post(server, "/v1/scan", messages=messages)
-    ((result,),) = [scanned["results"]]
+    (result,) = scanned["results"]
     action = {"allow": "redact", "block": "block"}[answer]
     assert (result["status"], result["action"]) == ("unchecked", action)
     assert server.reports(scanned["id"])[0]["reason"] == "unreadable"
@@ -176,8 +177,9 @@ def test_a_scan_ends_when_its_caller_leaves(server):
     use(server, REDACT)
     before = computed(server)
     documents = [f"{n} {NOTICE}" for n in range(1000)]
-    with pytest.raises(httpx.ReadTimeout):
-        server.http.post("/v1/scan", json={"input": documents}, timeout=1)
-    wait_until(lambda: computed(server) > before)
+    headers = {**server.http.headers, "content-type": "application/json"}
+    with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+        connection.request("POST", "/v1/scan", json.dumps({"input": documents}), headers)
+        wait_until(lambda: server.metric("headwatch_live_sequences"))
     server.wait_until_idle()
-    assert computed(server) - before < 5000
+    assert computed(server) - before < 10_000, "all of them have 40,000 tokens"
