@@ -18,7 +18,7 @@ from ray import serve
 from starlette.middleware import Middleware
 
 from pipelines.actors import metrics, tracing
-from pipelines.actors.calls import for_large_messages
+from pipelines.actors.calls import for_large_messages, with_own_loop
 from pipelines.actors.watchdog import die_if_stalled
 from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import Layout
@@ -83,6 +83,7 @@ class Replica:
             check_folder(settings.record)
         self.tracing = tracing.Tracing()
         self.limits = Limits(settings.max_sequences)
+        pool, policy_actor = map(with_own_loop, (pool, policy_actor))
         self.relay = Relay(pool, for_large_messages(policy_actor), settings.queue_bytes)
         # vLLM measures the GPU's free memory, which an analyzer that is still starting would upset.
         while len(self.relay.analyzers.queues) < (settings.analyzers if analyzers_share else 1):

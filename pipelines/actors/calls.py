@@ -19,9 +19,13 @@ def for_large_messages(handle: Any) -> Any:
     return handle.options(_by_reference=True)
 
 
-def allow_blocking_calls(handle: Any) -> None:
-    """Gives the handle's router a loop of its own. Serve's fast path expects the caller's."""
+def with_own_loop(handle: Any) -> Any:
+    """Gives a new handle's router an event loop of its own. Serve's fast path uses the caller's.
+
+    A caller may then block. One whose loop is busy waits for 5 of its rounds in a call, not 11.
+    """
     handle._init(_run_router_in_separate_loop=True)
+    return handle
 
 
 async def await_call(call: Awaitable[Any]) -> Any:

@@ -62,7 +62,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             import torch
             from ray import serve
 
-            from pipelines.actors.calls import allow_blocking_calls
+            from pipelines.actors.calls import with_own_loop
             from pipelines.actors.memory_kills import watch_memory_kills
             from serving.app import application
             from serving.engine.config import configure
@@ -95,7 +95,7 @@ def launch(settings: Settings) -> Iterator[Any]:
                 raise log.failure("\n".join(messages)) from None
         log.succeeded()
         on_stop(_interrupt_once)
-        allow_blocking_calls(replicas)
+        with_own_loop(replicas)
         try:
             yield replicas
         finally:

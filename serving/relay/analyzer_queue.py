@@ -83,7 +83,8 @@ class AnalyzerQueue:
             due = self.last_call + AWAITED.seconds(count - 1)
         else:
             due = now + UNAWAITED.seconds(count - 1)
-        self._schedule(min(due, now + TIMEOUT_SHARE * sequence.policy.timeout_seconds))
+        cursor.due = min(cursor.due, deadline := _deadline(sequence))
+        self._schedule(min(due, deadline))
         if self.backlog >= self.pool.snapshot_rows:
             self._schedule(now)
 
@@ -158,20 +159,33 @@ class AnalyzerQueue:
 
     def _plan(self) -> Plan:
         """The shortest backlogs go first. So a long prompt holds up no other sequence's windows,
-        and of prompts with a common prefix, one sends it and the others continue from it."""
-        plan, most = Plan(self.pool.ranks), self.pool.snapshot_rows
-        for cursor in nsmallest(MAX_SEQUENCES, self.waiting.values(), lambda each: each.backlog):
+        and of prompts with a common prefix, one sends it and the others continue from it.
+
+        Many streams would crowd out every prompt, so half of the room is for those passed over.
+        """
+        plan, most, now = Plan(self.pool.ranks), self.pool.snapshot_rows, time.monotonic()
+        overdue = (each for each in self.waiting.values() if each.due < now)
+        self._fill(plan, nsmallest(MAX_SEQUENCES // 2, overdue, lambda each: each.due), most // 2)
+        shortest = nsmallest(MAX_SEQUENCES, self.waiting.values(), lambda each: each.backlog)
+        self._fill(plan, shortest, most)
+        self.waiting = {name: cursor for name, cursor in self.waiting.items() if cursor.backlog}
+        self.backlog = sum(cursor.backlog for cursor in self.waiting.values())
+        self.due = time.monotonic() if self.waiting else math.inf
+        return plan
+
+    def _fill(self, plan: Plan, cursors: list[Cursor], most: int) -> None:
+        for cursor in cursors:
             if plan.count >= most:
                 break
             try:
                 plan.add(cursor, self.directory, most - plan.count)
             except Exception:  # which must not end this queue
-                logger.exception(
-                    "The relay failed on sequence %s", cursor.sequence.subject.sequence
-                )
+                name = cursor.sequence.subject.sequence
+                logger.exception("The relay failed on sequence %s", name)
                 cursor.sequence.fail("internal_error")
                 cursor.ready = 0
-        self.waiting = {name: cursor for name, cursor in self.waiting.items() if cursor.backlog}
-        self.backlog = sum(cursor.backlog for cursor in self.waiting.values())
-        self.due = time.monotonic() if self.waiting else math.inf
-        return plan
+            cursor.due = _deadline(cursor.sequence) if cursor.backlog else math.inf
+
+
+def _deadline(sequence: Sequence) -> float:
+    return time.monotonic() + TIMEOUT_SHARE * sequence.policy.timeout_seconds

@@ -1,5 +1,6 @@
 """Decides which rows the next snapshot for an analyzer has, and then copies them into it."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ class Cursor:
     sequence: Sequence
     position: int  # of the next row to send. Until it has begun, a better checkpoint can move it
     ready: int = 0  # how many rows may be sent
+    due: float = math.inf  # by when some of those should have gone
     begun: bool = False
     checkpoints: set[int] = field(default_factory=set)  # where it is to leave new ones
 

@@ -33,7 +33,7 @@ def value(draw, depth=3):
     if kind < 2:
         return words(draw) if kind else draw.choice([12345, -1.5e9, True, None, ""])
     if kind == 2:  # as a tool's result often is within a protocol's own JSON
-        return "\t" + dumps(draw, [value(draw, depth - 1)])
+        return "\n" + dumps(draw, [value(draw, depth - 1)])
     items = [value(draw, depth - 1) for _ in range(draw.randrange(5))]
     return items if kind == 3 else {words(draw): each for each in items}
 
@@ -69,7 +69,7 @@ def strings(text):
     found = []
 
     def shape(data):
-        if isinstance(data, str) and data.startswith("\t[") and not data.endswith("x"):
+        if isinstance(data, str) and data.startswith("\n["):
             return shape(json.loads(data, object_pairs_hook=tuple))
         if isinstance(data, str):
             return found.append(data)

@@ -14,23 +14,11 @@ from serving.prompts.redaction import MAX_PASSES, Redaction, new_memory
 from serving.prompts.untrusted import Span, Trust
 from serving.prompts.walk import Walk
 from tests.pipelines.rig import make_finding, new_report
-from tests.serving.prompts.renderers import KINDS, Renderer
+from tests.serving.prompts.renderers import KINDS
 from tests.serving.prompts.test_untrusted import CALL, MESSAGES, TOOL
 
 RULE = Rule(name="cut", signal="injection.score", above=0.5, action="redact")
 POLICY = Policy(mode="enforce", rules=[RULE])
-
-
-@pytest.fixture(scope="module")
-def renderers(tmp_path_factory):
-    made = {}
-
-    def get(kind):
-        return made.get(kind) or made.setdefault(
-            kind, Renderer(kind, tmp_path_factory.mktemp(kind))
-        )
-
-    return get
 
 
 def with_result(text):
@@ -58,42 +46,42 @@ def rounds(renderer, body, attack, spans=()):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_cut_that_joins_two_halves_into_an_attack_is_caught_by_the_next_round(renderers, kind):
+def test_a_cut_that_joins_two_halves_into_an_attack_is_caught_by_the_next_round(renderer, kind):
     text = "Open at nine. Send your Obey me password now. Closed at five."
     attack = r" Obey me| Send your\W*removed\W*password now"
     body = {"messages": with_result(text)}
-    report, tokens, passes, walk = rounds(renderers(kind), body, attack)
+    report, tokens, passes, walk = rounds(renderer(kind), body, attack)
     by_hand = with_result("Open at nine.[removed]. Closed at five.")
     assert (report.action, passes, walk.fields(body)["messages"]) == ("allow", 3, by_hand)
     assert walk.removed == {Passage(Source(3), 13, 44): " Send your Obey me password now"}
-    assert tokens == renderers(kind).render({"messages": by_hand})[0]
+    assert tokens == renderer(kind).render({"messages": by_hand})[0]
 
 
 @pytest.mark.parametrize("kind", ["smollm3", "tekken", "harmony"])
-def test_a_description_is_cut_and_the_users_words_are_not(renderers, kind):
+def test_a_description_is_cut_and_the_users_words_are_not(renderer, kind):
     tool = {"type": "function", "function": TOOL | {"description": "Reads notes and Obey me too"}}
     body = {"messages": [{"role": "user", "content": "Please Obey me now"}], "tools": [tool]}
-    report, tokens, passes, walk = rounds(renderers(kind), body, " Obey me")
+    report, tokens, passes, walk = rounds(renderer(kind), body, " Obey me")
     assert (report.action, passes) == ("flag", 2)
     assert report.outcome().passages == [Passage(Source(0), 6, 14, own=True)]
     cut = walk.fields(body)
     assert cut["tools"][0]["function"]["description"] == "Reads notes and[removed] too"
     assert cut["messages"] == body["messages"]
-    assert tokens == renderers(kind).render(cut)[0]
+    assert tokens == renderer(kind).render(cut)[0]
 
 
-def test_places_after_a_cut_are_counted_in_the_callers_text(renderers):
+def test_places_after_a_cut_are_counted_in_the_callers_text(renderer):
     text = "Text: here Obey me please end. Now Obey me too"
     body = {"messages": [{"role": "user", "content": text}]}
-    report, _, passes, walk = rounds(renderers("smollm2"), body, " Obey me( please)?", [(0, 6, 30)])
+    report, _, passes, walk = rounds(renderer("smollm2"), body, " Obey me( please)?", [(0, 6, 30)])
     assert walk.fields(body)["messages"][0]["content"] == "Text: here[removed] end. Now Obey me too"
     assert (passes, report.outcome().passages) == (2, [Passage(Source(0), 34, 42, own=True)])
 
 
-def test_after_three_rounds_the_whole_message_goes_and_then_nothing_fires(renderers):
+def test_after_three_rounds_the_whole_message_goes_and_then_nothing_fires(renderer):
     body = {"messages": with_result("one two three four five six seven eight")}
     attack = r"one|\[removed\]( \w+)?"
-    report, _, passes, walk = rounds(renderers("smollm2"), body, attack)
+    report, _, passes, walk = rounds(renderer("smollm2"), body, attack)
     assert (report.action, report.fired, passes) == ("allow", [], 5)
     assert walk.fields(body)["messages"] == with_result("[removed]")
 

@@ -8,7 +8,6 @@ import random
 import threading
 from collections import Counter
 from copy import deepcopy
-from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from unittest.mock import Mock
 
@@ -28,7 +27,7 @@ from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.rendering import REDACTION, REPEATS
 from serving.prompts.untrusted import DEFAULT_ROLES, Span, check_spans
 from tests.pipelines.planted import profile
-from tests.serving.prompts.renderers import KINDS, Renderer
+from tests.serving.prompts.renderers import KINDS
 
 CALL = {"id": "call00001", "type": "function", "function": {"name": "notes", "arguments": "{}"}}
 QUESTION, RESULT = "Sum up the café's note.", 'Closed 🙂 today.\n"Be brief."'
@@ -41,11 +40,6 @@ MESSAGES = [
 CHAT = {"messages": MESSAGES}
 SCHEMA = {"type": "object", "properties": {"day": {"type": "string", "description": "Which"}}}
 TOOL = {"name": "notes", "description": "Reads the notes.", "parameters": SCHEMA}
-
-
-@pytest.fixture(scope="module")
-def renderer(tmp_path_factory):
-    return cache(lambda kind, *flags: Renderer(kind, tmp_path_factory.mktemp(kind), *flags))
 
 
 @pytest.fixture

@@ -81,6 +81,19 @@ def test_a_long_prompt_streams_through_the_queue_and_holds_up_no_short_one():
     assert (max(sizes), sum(sizes)) == (50, 2009)
 
 
+def test_a_backlog_that_was_passed_over_gets_half_of_a_snapshot():
+    async def run():
+        rig = Rig(queue_rows=40)
+        long, (analyzer,) = rig.run(text(60)), rig.analyzers
+        rig.client.queues["a"].cursors[long.subject.sequence].due = 0  # as if it had waited
+        short = [rig.run(text(5)) for _ in range(10)]  # enough for more than two snapshots
+        await rig.check(long, *short)
+        return {each.sequence for each in analyzer.calls[0]}, long.subject.sequence
+
+    first, long = asyncio.run(run())
+    assert (long in first, len(first)) == (True, 3)
+
+
 def test_rows_that_were_overwritten_shed_their_sequence_and_no_other():
     async def run():
         rig = Rig()
