@@ -46,6 +46,7 @@ from serving.engine.frontend.watchdog import kill_if_stalled
 from serving.prompts.texts import token_texts
 from serving.relay.recorder import Recorder
 from serving.relay.relay import Relay
+from serving.scanning.litellm import litellm_routes
 from serving.scanning.routes import scan_routes
 from serving.scanning.scanner import Scanner
 from serving.settings.live_policy import LivePolicy
@@ -143,6 +144,7 @@ class Replica:
         admission = Admission(*parts)
         scanner = Scanner(admission, Reader(self.api.state, engine, self.has_chat_template))
         self.api.include_router(scan_routes(scanner))
+        self.api.include_router(litellm_routes(scanner))
         self.engine_facts, *_ = await self.engine.collective_rpc("describe_engine")
         self.api.add_api_route("/monitor/engine", self.describe)
         declare_fields(self.api)
