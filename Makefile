@@ -5,9 +5,10 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --edi
 # Scripts in .venv hold the folder's path, so a moved checkout is installed again too.
 INSTALLED := .venv/installed-$(firstword $(shell (pwd -P; cat pyproject.toml constraints.txt) | cksum))
 TOOLS := .venv/tools/installed-$(firstword $(shell cksum tests/k8s/install_tools.sh))
+CLIENTS := .venv/clients/installed-$(firstword $(shell (pwd -P; cat examples/clients.txt) | cksum))
 export UV_PYTHON_DOWNLOADS := never
 
-.PHONY: setup serve demo test test-quick test-gpu lint models tools pin
+.PHONY: setup serve demo test test-quick test-gpu lint models tools clients pin
 
 setup: $(INSTALLED)
 
@@ -43,12 +44,19 @@ models: setup
 # Programs for the tests of k8s/ and of S3, which are skipped without them.
 tools: $(TOOLS)
 
+# LiteLLM and LangChain, in an environment of their own. Their examples' tests are skipped without it.
+clients: $(CLIENTS)
+
 pin: setup
 	$(INSTALL) --upgrade
 	@(head -1 constraints.txt; $(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable \
 		| grep -v '^pip==') > .venv/constraints.txt
 	@mv .venv/constraints.txt constraints.txt
 	$(BIN)/python -m serving.engine.config
+	@(head -1 examples/clients.txt; printf '%s\n' 'litellm[proxy]' langchain langchain-openai \
+		| $(BIN)/uv pip compile - --universal --python-version 3.11 --no-header --no-annotate) \
+		> .venv/clients.txt
+	@mv .venv/clients.txt examples/clients.txt
 
 # An install that was cut short leaves .venv/unfinished behind, and the next one starts afresh.
 $(INSTALLED): $(if $(wildcard $(BIN)/headwatch),,missing)
@@ -64,6 +72,11 @@ $(INSTALLED): $(if $(wildcard $(BIN)/headwatch),,missing)
 
 $(TOOLS): | $(INSTALLED)
 	tests/k8s/install_tools.sh "$(CURDIR)/.venv/tools"
+	@touch $@
+
+$(CLIENTS): | $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip sync --quiet --python $(@D)/bin/python examples/clients.txt
 	@touch $@
 
 .PHONY: missing
