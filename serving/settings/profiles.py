@@ -5,10 +5,12 @@ import shlex
 from analyzers.detectors import injection
 from pipelines.errors import UserError
 from pipelines.formats.profile import CURE, Profile, load_profile, shipped_profile
-from pipelines.policy.rules import Policy
+from pipelines.policy.rules import Policy, default_policy
 from serving.settings.model import Settings
 
 MAX_SHOWN_RULES = 8
+NEED_ANSWERS = {"repetition.score", "ungrounded.score", "tools.repeats"}
+NEED_ANSWERS |= {"svd.trend", "fingerprint.drift"}
 
 
 def choose_profile(settings: Settings) -> Profile | None:
@@ -32,10 +34,19 @@ def check_rules(
     model: str,
     layers: tuple[int, ...],
     heads: tuple[int, ...],
+    scans: bool = False,
 ) -> None:
     """Refuse a profile or a rule that does not fit, before the weights load."""
     mismatch = profile.mismatch(model, layers, heads) if profile else None
-    policy.prepare(layers, heads, usable_profile(settings, profile, mismatch))
+    policy.prepare(layers, heads, profile := usable_profile(settings, profile, mismatch))
+    if scans and not judges_documents(policy if settings.policy else default_policy(profile)):
+        why = _why_no_injection_rule(settings, profile, "scan")
+        raise UserError(f"a scan could find nothing: {why}")
+
+
+def judges_documents(policy: Policy) -> bool:
+    """Whether a rule can fire on a document alone, which is one window with no answer."""
+    return any(rule.for_windows == 1 and rule.signal not in NEED_ANSWERS for rule in policy.rules)
 
 
 def explain_rules(settings: Settings, policy: Policy, profile: Profile | None) -> str:
@@ -47,11 +58,12 @@ def explain_rules(settings: Settings, policy: Policy, profile: Profile | None) -
     if hidden := len(policy.rules[MAX_SHOWN_RULES:]):
         lines.append(f"  and {hidden} more, which `headwatch check` prints")
     if not any(rule.signal == injection.SIGNAL.name for rule in policy.rules):
-        lines.append(f"Injections are not looked for: {_why_no_injection_rule(settings, profile)}")
+        why = _why_no_injection_rule(settings, profile, "serve")
+        lines.append(f"Injections are not looked for: {why}")
     return "\n".join(lines)
 
 
-def _why_no_injection_rule(settings: Settings, profile: Profile | None) -> str:
+def _why_no_injection_rule(settings: Settings, profile: Profile | None, verb: str) -> str:
     if profile and injection.SIGNAL.name in profile.signals:
         if settings.policy:
             return f"no rule reads {injection.SIGNAL.name}."
@@ -63,5 +75,5 @@ def _why_no_injection_rule(settings: Settings, profile: Profile | None) -> str:
         command.append(f"--{name}={value}")
     return (
         "no profile fits this model and its watched heads.\n"
-        f"Make one, and then serve with --profile profile:\n  {shlex.join(command)}"
+        f"Make one, and then {verb} with --profile profile:\n  {shlex.join(command)}"
     )
