@@ -1,4 +1,4 @@
-"""What the terminal shows while the system starts: progress, and one cause if it fails."""
+"""What the terminal shows: progress, users' text, and one cause if a start fails."""
 
 import io
 import itertools
@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from tempfile import NamedTemporaryFile
 
+import regex
+
 from pipelines.errors import UserError
 
 REMINDER_SECONDS = (10, 20, 30, 60)  # between two reminders. The last pause repeats
@@ -18,6 +20,12 @@ TROUBLE = re.compile(r"\bERROR\b|Traceback \(|Process EngineCore")
 CAUSE = re.compile(r"\w(?:Error|Exception): (?!Traceback|.*root cause above)(.+)")
 # A progress bar of tqdm's. The groups are its text up to the percent sign, and the percentage.
 BAR = re.compile(r"(?:^|\r)([^\r\n]*?(\d+)%)(?:\|[^|]*| Completed )\| \S+/\S+ \[[^]]*] *")
+UNSEEN = regex.compile(r"(?! )[\p{Other}\p{Separator}\p{Default_Ignorable_Code_Point}]")
+
+
+def printable(text: str) -> str:
+    """One line, with an escape for each character that a terminal would obey or not show."""
+    return UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from serving.settings.vllm_flags import VLLM_FLAGS
 
 GENERATED_ROWS = 4400
 PLOT_TYPES = (".png", ".svg", ".pdf")
+URL_HELP = "a running Headwatch to use, such as http://127.0.0.1:8000"
 EPILOG = (
     "Any flag of `vllm serve`, such as --max-model-len, is passed on to vLLM. "
     "Each flag is also HEADWATCH_<NAME> in the environment."
@@ -67,10 +68,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     run.add_argument("--prompt", required=True, help="the text to continue")
     run.add_argument("--max-tokens", type=int, default=64, metavar="N", help="(default: 64)")
     run.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
-    run.add_argument("--url", help="a running Headwatch to use, such as http://127.0.0.1:8000")
+    run.add_argument("--url", help=URL_HELP)
     for command in (serve, run):
         _add_settings(command)
         _add_vllm_flags(command, argv)
+    _add_scan(commands, argv)
     check = commands.add_parser("check", help="validate a policy file and print its rules")
     check.add_argument("policy", type=Path, metavar="POLICY")
     _add_calibrate_and_eval(commands, argv)
@@ -130,6 +132,25 @@ def _is_model(word: str) -> bool:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return os.path.isdir(f"{HF_HUB_CACHE}/models--{word}")
+
+
+def _add_scan(commands: Any, argv: list[str]) -> None:
+    epilog = (
+        "The exit status is 1 if anything was found, else 2 if anything was not checked, else 0. "
+        "Without --url, any flag of `vllm serve`, such as --dtype, is passed on to vLLM."
+    )
+    command = commands.add_parser("scan", help="look for injections in files", epilog=epilog)
+    add = command.add_argument
+    add("files", nargs="+", metavar="FILE", help="a text file, a folder, or - for standard input")
+    add("--url", help=f"{URL_HELP} (default: start one)")
+    add("--json", action="store_true", help="print a line of JSON for each file")
+    add("--operator-key", metavar="KEY", help="of that server (default: HEADWATCH_OPERATOR_KEY)")
+    add("--api-key", metavar="KEY", help="in its place, if the server's policy has `annotate`")
+    for name in ("model", "policy", "profile", "layers", "heads"):
+        field = Settings.model_fields[name]
+        default = f" (default: {field.default})" if field.default else ""
+        add(f"--{name}", action=Once, help=f"{field.description}{default}")
+    _add_vllm_flags(command, argv)
 
 
 def _add_calibrate_and_eval(commands: Any, argv: list[str]) -> None:

@@ -32,10 +32,10 @@ def url(host: str, port: int) -> str:
 
 
 @contextmanager
-def launch(settings: Settings) -> Iterator[Any]:
+def launch(settings: Settings, scans: bool = False) -> Iterator[Any]:
     """The system answers requests while the block runs, and is gone after it.
 
-    Yields the handle of the replicas.
+    Yields the handle of the replicas. With `scans`, some rule must be able to fire on a document.
     """
     settings.check()
     _check_addresses(settings)
@@ -72,7 +72,7 @@ def launch(settings: Settings) -> Iterator[Any]:
             profile = choose_profile(settings)
             if not address:  # a cluster's machines and files may differ from these
                 check_machine(settings, torch.cuda.device_count())
-                check_rules(settings, policy, profile, *configure(settings).watched)
+                check_rules(settings, policy, profile, *configure(settings).watched, scans=scans)
 
         garbage.resume()
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)

@@ -15,6 +15,7 @@ from serving.garbage import pause_while_importing
 COMMANDS = {
     "serve": "serving.cli.serve:serve",
     "run": "serving.cli.run:run",
+    "scan": "serving.cli.scan:scan",
     "check": "serving.cli.check:check",
     "calibrate": "serving.cli.calibrate:calibrate",
     "eval": "serving.cli.eval:evaluate",

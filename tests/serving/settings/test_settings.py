@@ -36,7 +36,7 @@ def assert_mistake(arguments, *causes):
     assert all(cause in messages[0] for cause in ("headwatch: ", *causes)), messages
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["run"], ["check"]])
+@pytest.mark.parametrize("command", [[], ["serve"], ["run"], ["scan"], ["check"]])
 def test_help_loads_nothing_heavy(command):
     status, output, messages, heavy = headwatch(*command, "--help", **ASCII)
     assert (status, messages, heavy) == (0, [], set())
@@ -62,6 +62,10 @@ def test_help_loads_nothing_heavy(command):
         ("run --prompt=", "--prompt is empty"),
         ("run --prompt a --max-tokens 0", "at least 1"),
         ("run --prompt a --url 127.0.0.1:9 --rank 2", "--rank cannot change the server"),
+        ("scan", "FILE"),
+        ("scan no-such-file", "cannot find the file or folder 'no-such-file'"),
+        ("scan - --url=", "--url is empty"),
+        ("scan - --url 127.0.0.1:9 --model gpt2", "--model cannot change the server"),
     ],
 )
 def test_a_mistake_gets_one_message_and_loads_nothing_heavy(arguments, cause):
