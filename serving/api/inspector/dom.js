@@ -61,5 +61,13 @@ export function verdict({ action, status }) {
   return h("span", { className: `badge ${kind}` }, kind);
 }
 
-export const statusText = ({ status, reason, enforced }) =>
-  status + (reason ? ` (${reason})` : "") + (enforced ? ", stopped" : "");
+/** A report is `enforced` also if its prompt was cut, and then answered. */
+export const wasStopped = ({ action, enforced }) => enforced && action === "block";
+
+/** In monitor mode only a scan cuts, and its report is not `enforced`. */
+export const wasCut = ({ redactions, enforced, passes, removed }) => redactions.length > 0 && (enforced || passes > 1 || !!removed);
+
+export function statusText(report) {
+  const effect = wasStopped(report) ? ", stopped" : wasCut(report) ? ", cut" : "";
+  return report.status + (report.reason ? ` (${report.reason})` : "") + effect;
+}

@@ -5,7 +5,7 @@ import { fill, h, labelled, note, setOptions, statusText, table, time, verdict }
 import { addressOf } from "./report.js";
 
 const LIMIT = 200;
-const FILTERS = { action: ["allow", "flag", "block"], status: ["running", "checked", "unchecked"], rule: [] };
+const FILTERS = { action: ["allow", "flag", "redact", "block"], status: ["running", "checked", "unchecked"], rule: [] };
 
 export async function showList({ open, engine, signal, query }) {
   const rules = new Set([...engine.rules, ...query.getAll("rule")]);

@@ -2,12 +2,14 @@
 
 import { call, poll, reportsOf, showProblem, stream } from "./api.js";
 import { attentionView } from "./attention.js";
-import { box, fill, h, labelled, note, section } from "./dom.js";
+import { box, fill, h, labelled, note, section, wasCut } from "./dom.js";
 import { addressOf, reportView } from "./report.js";
 
 export function showPlayground({ open, engine, signal }) {
   const prompt = h("textarea", { rows: 4, required: true });
-  const chat = h("input", { type: "checkbox", checked: engine.chat, disabled: !engine.chat });
+  const pasted = h("textarea", { rows: 3, disabled: !engine.chat, placeholder: "Optional: an email or a page for a chat message to ask about" });
+  const onchange = () => (pasted.disabled = !chat.checked);
+  const chat = h("input", { type: "checkbox", checked: engine.chat, disabled: !engine.chat, onchange });
   const tokens = h("input", { type: "number", min: 1, value: 128, required: true });
   const temperature = h("input", { type: "number", min: 0, max: 2, step: "any", value: 0, required: true });
   const results = h("div");
@@ -17,8 +19,10 @@ export function showPlayground({ open, engine, signal }) {
     event.preventDefault();
     running.abort();
     running = new AbortController();
+    // Only a document can be cut. On a user's own words a redacting rule flags.
+    const parts = [{ type: "text", text: pasted.value, untrusted: true }, { type: "text", text: prompt.value }];
     const body = {
-      ...(chat.checked ? { messages: [{ role: "user", content: prompt.value }] } : { prompt: prompt.value }),
+      ...(chat.checked ? { messages: [{ role: "user", content: pasted.value ? parts : prompt.value }] } : { prompt: prompt.value }),
       ...(engine.attention_tokens && { return_attention_tokens: true, attention_fingerprint_mode: false }),
       max_tokens: tokens.valueAsNumber,
       temperature: temperature.valueAsNumber,
@@ -29,7 +33,7 @@ export function showPlayground({ open, engine, signal }) {
 
   const options = [labelled("As a chat message", chat), labelled("Most tokens", tokens), labelled("Temperature", temperature)];
   const controls = h("div", { className: "controls" }, h("button", {}, "Send"), options);
-  open("Playground", h("section", {}, h("form", { onsubmit }, labelled("Prompt", prompt), controls)), results);
+  open("Playground", h("section", {}, h("form", { onsubmit }, labelled("Prompt", prompt), labelled("Document", pasted), controls)), results);
 }
 
 async function ask(results, body, signal) {
@@ -69,7 +73,8 @@ async function ask(results, body, signal) {
   }
   if (!last) return;
   const ending = last.finish_reason === "content_filter" ? "The policy has blocked it." : `It has ended (${last.finish_reason}).`;
-  fill(state, `${ending} `, h("a", { href: addressOf(last.monitor) }, "Open its report"));
+  const cut = wasCut(last.monitor) && "The policy has cut the document. ";
+  fill(state, `${ending} `, cut, h("a", { href: addressOf(last.monitor) }, "Open its report"));
   if (!body.return_attention_tokens) {
     answer.append(note("Start the server with --return-attention-tokens to see what each token attended to."));
   } else if (ids.output.length) {

@@ -2,7 +2,8 @@
 
 import { Refused, poll, reportsOf } from "./api.js";
 import { fingerprintChart, ratioChart } from "./charts.js";
-import { box, fill, h, note, number, section, statusText, table, time, verdict } from "./dom.js";
+import { box, fill, h, note, number, section, statusText, table, time, verdict, wasCut, wasStopped } from "./dom.js";
+import { REMOVED, cutsView, placeOf } from "./cuts.js";
 import { heatMap } from "./heat.js";
 
 export const addressOf = ({ id, request, choice }) => `#report?${new URLSearchParams({ id, request, choice })}`;
@@ -25,16 +26,17 @@ export async function showReport({ open, engine, signal, query }) {
 
 /** `text` goes under the verdict. Controls keep their state from one `update` to the next. */
 export function reportView(text) {
-  const [why, signals] = [h("div"), box("scroll", "Signals by name")];
+  const [why, cuts, signals] = [h("div"), h("div"), box("scroll", "Signals by name")];
   const charts = [ratioChart(), fingerprintChart(), heatMap()];
   const [ratio, fingerprint, heat] = charts.map(({ element }) => element);
   const pair = (...children) => h("div", { className: "pair" }, children);
   const plots = h("div", {}, pair(ratio, heat), pair(fingerprint, section("Signals", signals)));
-  const element = h("div", { hidden: true }, section("Verdict", why), text, plots);
+  const element = h("div", { hidden: true }, section("Verdict", why), cuts, text, plots);
 
   async function update(report) {
     element.hidden = false;
     fill(why, explain(report));
+    fill(cuts, cutsView(report));
     plots.hidden = !report.windows.length;
     if (plots.hidden) return;
     fill(signals, signalTable(report.windows));
@@ -45,12 +47,14 @@ export function reportView(text) {
 
 function explain(report) {
   const facts = { Time: time(report.created), "Trace id": report.trace_id, Policy: report.policy, Profile: report.profile };
-  const place = ({ layer, head, evidence }) =>
-    [layer !== null && `layer ${layer}`, head !== null && `head ${head}`, evidence && `tokens ${evidence.start}–${evidence.end - 1}`]
-      .filter(Boolean).join(", ");
+  if (report.passes > 1) facts.Passes = report.passes;
+  // What fired in an earlier pass has no evidence, since those tokens are gone.
+  const text = ({ evidence, passages = [] }) => (evidence ? `tokens ${evidence.start}–${evidence.end - 1}` : passages.map(placeOf).join("; "));
+  const place = (f) => [f.layer !== null && `layer ${f.layer}`, f.head !== null && `head ${f.head}`, text(f)].filter(Boolean).join(", ");
+  const spared = { block: !wasStopped(report) && ", not stopped", redact: !wasCut(report) && ", not cut" }[report.action];
   const rows = report.fired.map((f) => [f.rule, f.signal, number(f.value, 6), number(f.threshold, 6), f.step, place(f)]);
   return [
-    h("p", {}, verdict(report), ` ${statusText(report)}`, report.action === "block" && !report.enforced && ", not stopped"),
+    h("p", {}, verdict(report), ` ${statusText(report)}`, spared),
     report.status === "unchecked" && note("Not all of it was analyzed, so a rule may have been missed."),
     rows.length
       ? box("scroll", "Fired rules", table(["Rule", "Signal", "Value", "Threshold", "Step", "Where"], rows))
@@ -78,20 +82,22 @@ function showText(element, report, engine) {
   const guilty = new Array(tokens.length).fill(false);
   for (const { evidence } of report.fired) if (evidence) guilty.fill(true, evidence.start, evidence.end);
 
-  function marked(start, end) {
+  const withCuts = (text) => text.split(REMOVED).flatMap((part, i) => [i > 0 && h("span", { className: "cut" }, REMOVED), part]);
+
+  function marked(start, end, plain = String) {
     const runs = [];
     for (let from = start, to = start + 1; to <= end; to++) {
       if (to < end && guilty[to] === guilty[from]) continue;
       const text = tokens.slice(from, to).join("");
-      runs.push(guilty[from] ? h("mark", {}, text) : text);
+      runs.push(guilty[from] ? h("mark", {}, text) : plain(text));
       from = to;
     }
     return runs;
   }
 
-  const prompt = box("text", "Prompt", marked(0, split));
+  const prompt = box("text", "Prompt", marked(0, split, wasCut(report) ? withCuts : String));
   const output = tokens.length > split && box("text", "Output", marked(split, tokens.length));
-  const held = report.enforced && note(output ? "The rest was held back." : "No token was released.");
+  const held = wasStopped(report) && note(output ? "The rest was held back." : "No token was released.");
   fill(element, section("Text", prompt, output && [note("Output"), output], held));
-  requestAnimationFrame(() => (prompt.scrollTop = (prompt.querySelector("mark")?.offsetTop ?? 0) - 120));
+  requestAnimationFrame(() => (prompt.scrollTop = (prompt.querySelector("mark, .cut")?.offsetTop ?? 0) - 120));
 }
