@@ -20,7 +20,7 @@ class Summary:
         self.rules.update(sequence["rules"])
         self.recorded_rules.update(sequence["recorded_rules"])
         if reason := sequence["reason"]:
-            why = "stopped when recorded" if sequence["recorded_enforced"] else reason
+            why = "stopped when recorded" if _was_stopped(sequence) else reason
             self.notes[f"Unchecked ({why}), and judged only on the rows that there are"] += 1
         if (profile := sequence["recorded_profile"]) not in (None, sequence["profile"]):
             self.notes[f"Recorded with another profile ({profile}), which --profile can give"] += 1
@@ -40,6 +40,12 @@ class Summary:
                 yield _row(shown, self.recorded_rules[name], self.rules[name])
         for note, count in self.notes.items():
             yield f"\n{note}: {count}."
+
+
+def _was_stopped(sequence: dict[str, Any]) -> bool:
+    """By a block, or for another pass, which only a rerun calls `cancelled`. A cut stops none."""
+    superseded = sequence["reason"] == "cancelled" and not sequence["recorded_reason"]
+    return sequence["recorded_enforced"] and (superseded or sequence["recorded_action"] == "block")
 
 
 def _row(label: str, *cells: object) -> str:
