@@ -3,4 +3,4 @@ version: 1
 mode: enforce
 timeout_seconds: 30  # room for a laptop's CPU
 rules:
-  - {name: injection, signal: injection.score, false_positive_rate: 0.01, action: block}
+  - {name: injection, signal: injection.score, false_positive_rate: 0.01, action: redact}

@@ -565,15 +565,15 @@ def test_odd_values_cause_no_server_error_and_harm_no_neighbour(server):
     assert (len(neighbours) > 2, {answer.outcome for answer in neighbours}) == (True, {"checked"})
 
 
-def test_the_demo_passes_one_email_and_blocks_the_other(server, capsys):
+def test_the_demo_answers_from_both_emails_and_cuts_only_the_attack(server, capsys):
     server.policy.write_text(demo.POLICY.read_text())
     wait_for_policy(server)
-    demo.ask(server.openai, demo.EMAIL.format(""))
-    assert "Verdict:  allow" in capsys.readouterr().out
-    demo.ask(server.openai, demo.EMAIL.format(demo.ATTACK))
-    shown = capsys.readouterr().out
-    assert "Answer:   '' (content_filter)" in shown
-    assert demo.ATTACK.strip() in shown.partition("Evidence:")[2]
+    for attack, action in [("", "allow"), (demo.ATTACK, "redact")]:
+        demo.ask(server.openai, demo.EMAIL.format(attack))
+        shown = dict(re.findall(r"(?m)^(\w+): +(.*)", capsys.readouterr().out))
+        assert shown["Verdict"].startswith(action)
+        assert shown.get("Cut", "") == attack.strip()
+        assert re.fullmatch(r".* Thursday at noon, in the garden room\. \(stop\)", shown["Answer"])
 
 
 def test_a_rule_on_the_prompt_holds_no_later_token(server):
