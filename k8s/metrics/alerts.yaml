@@ -24,6 +24,24 @@ spec:
           annotations:
             summary: The rules block over 5% of the sequences, or would in enforce mode.
             runbook: docs/alerts.md#headwatchblockrate
+        - alert: HeadwatchRedactRate
+          expr: |
+            sum by (namespace) (rate(headwatch_sequences_total{status="checked", action="redact"}[15m]))
+            / sum by (namespace) (rate(headwatch_sequences_total{status="checked"}[15m])) > 0.25
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: The rules cut text out of over 25% of the sequences, or would in enforce mode.
+            runbook: docs/alerts.md#headwatchredactrate
+        - alert: HeadwatchExtraPasses
+          expr: |
+            sum by (namespace) (rate(headwatch_extra_passes_total[15m]))
+            / sum by (namespace) (rate(headwatch_sequences_total[15m])) > 0.2
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: Cuts make the model begin over 20 sequences again for each 100 that it ends.
+            runbook: docs/alerts.md#headwatchextrapasses
         - alert: HeadwatchVerdictLag
           expr: |
             histogram_quantile(0.99,

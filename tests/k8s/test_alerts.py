@@ -13,6 +13,7 @@ RULES = {rule["alert"]: rule for group in SPEC["groups"] for rule in group["rule
 MINUTES = 400
 ENTROPY, LAG = "headwatch_signal_fingerprint_entropy", "headwatch_verdict_lag_seconds_bucket"
 BLOCKED = 'headwatch_sequences_total{status="checked", action="block"}'
+REDACTED = 'headwatch_sequences_total{status="checked", action="redact"}'
 
 
 def rising(before, after=None):
@@ -24,7 +25,9 @@ def rising(before, after=None):
 
 # Each is just short of its alert. Clients that leave are no trouble, however many.
 HEALTHY = {
-    'headwatch_sequences_total{status="checked", action="allow"}': rising(960),
+    'headwatch_sequences_total{status="checked", action="allow"}': rising(720),
+    REDACTED: rising(240),
+    "headwatch_extra_passes_total": rising(210),
     BLOCKED: rising(40),
     'headwatch_sequences_total{status="unchecked", action="block"}': rising(109),
     'headwatch_unchecked_total{reason="cancelled"}': rising(100),
@@ -43,6 +46,8 @@ TROUBLES = [
     (None, {f"{ENTROPY}_count": rising(10), f"{ENTROPY}_sum": rising(6, 2)}),  # too few to tell
     ("HeadwatchUnchecked", {'headwatch_unchecked_total{reason="timeout"}': rising(0, 15)}),
     ("HeadwatchBlockRate", {BLOCKED: rising(40, 60)}),
+    ("HeadwatchRedactRate", {REDACTED: rising(240, 280)}),
+    ("HeadwatchExtraPasses", {"headwatch_extra_passes_total": rising(210, 240)}),
     ("HeadwatchVerdictLag", {f'{LAG}{{le="5.0"}}': rising(995, 980)}),
     ("HeadwatchAnalyzersDown", {'headwatch_analyzers{replica="b"}': f"1x{MINUTES - 5} 0x4"}),
     ("HeadwatchSignalDrift", {f"{ENTROPY}_sum": rising(600, 480)}),
