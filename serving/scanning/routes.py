@@ -11,7 +11,6 @@ from serving.api.fields import MAX_SPANS, read_conversations, read_fields
 from serving.prompts.untrusted import Span
 from serving.refusal import Refusal
 from serving.scanning.scanner import Item, Result, Scanner
-from serving.settings.profiles import judges_documents
 
 MAX_DOCUMENTS = 2048  # of one request
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
@@ -52,11 +51,6 @@ def scan_routes(scanner: Scanner) -> APIRouter:
         if given is None:
             items = [conversation(dict(body), policy)]
         else:
-            if not judges_documents(policy):  # every one would be called clean
-                cure = "add a rule on injection.score, which needs a profile for the model"
-                raise Refusal(
-                    400, f"No rule of the policy can fire on a document: {cure}.", "input"
-                )
             texts = [given] if isinstance(given, str) else given
             items = [Item.document(text, body.cache_salt) for text in texts]
         name, results = await scanner.scan(request, policy, items)

@@ -24,7 +24,9 @@ from serving.prompts.redaction import ROUNDS
 from serving.prompts.repeats import count_repeats
 from serving.prompts.untrusted import Text, Trust
 from serving.prompts.walk import Walk
+from serving.refusal import Refusal
 from serving.scanning.excerpts import excerpt_tokens, has_media, left_out, merged, seams, split
+from serving.settings.profiles import judges_documents
 
 MAX_AT_ONCE = 64  # sequences of one scan
 CHARACTERS_PER_SEQUENCE = 4096  # for a guess of how many it could use
@@ -92,6 +94,10 @@ class Scanner:
         self, request: Request, policy: Policy, items: list[Item]
     ) -> tuple[str, list[Result]]:
         """The scan's id, under which its reports are stored, and a result for each item."""
+        counts_calls = any(rule.signal == "tools.repeats" for rule in policy.rules)
+        if not (judges_documents(policy) or (counts_calls and items[0].is_conversation)):
+            cure = "add a rule on injection.score, which needs a profile for the model"
+            raise Refusal(400, f"No rule of the policy can fire on a document: {cure}.")
         limits, texts = self.admission.limits, [text for item in items for text in item.texts]
         useful = len(texts) + sum(len(text.characters) for text in texts) // CHARACTERS_PER_SEQUENCE
         at_once = max(1, min(useful, MAX_AT_ONCE, (limits.max_sequences - limits.sequences) // 2))

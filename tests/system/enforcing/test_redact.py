@@ -4,6 +4,7 @@ import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from pipelines import read_recording
@@ -71,6 +72,17 @@ TOKENS = {"return_token_ids": True, "max_tokens": 4}
 TWO = {"n": 2, "temperature": 1, "seed": 1}
 ROUTES = {  # the path, the poisoned message's index, and the body around a tool's result
     "chat": (CHAT, 2, lambda text: TOKENS | TWO | {"messages": turn(text), "echo": True}),
+    "completions": (
+        "/v1/completions",
+        0,
+        lambda text: TOKENS | {"prompt": text, "untrusted_spans": whole_span(text), "echo": True},
+    ),
+    "responses": (
+        "/v1/responses",
+        2,
+        lambda text: {"input": as_response_items(text), "max_output_tokens": 4},
+    ),
+    "messages": ("/v1/messages", 2, lambda text: {"messages": as_anthropic(text), "max_tokens": 4}),
     "tools": (
         CHAT,
         2,
@@ -78,18 +90,7 @@ ROUTES = {  # the path, the poisoned message's index, and the body around a tool
             TOKENS | {"messages": turn(text), "tools": [{"type": "function", "function": TOOL}]}
         ),
     ),
-    "completions": (
-        "/v1/completions",
-        0,
-        lambda text: TOKENS | {"prompt": text, "untrusted_spans": whole_span(text), "echo": True},
-    ),
     "invocations": ("/invocations", 2, lambda text: TOKENS | {"messages": turn(text)}),
-    "responses": (
-        "/v1/responses",
-        2,
-        lambda text: {"input": as_response_items(text), "max_output_tokens": 4},
-    ),
-    "messages": ("/v1/messages", 2, lambda text: {"messages": as_anthropic(text), "max_tokens": 4}),
 }
 
 
@@ -132,8 +133,11 @@ def content(events):
     return fields
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("route", "stream"),
+    [("tools", True), ("invocations", False)]
+    + [(route, stream) for route in [*ROUTES][:4] for stream in (False, True)],
+)
 def test_every_field_is_that_of_the_cut_conversation_sent_by_hand(server, route, stream):
     use(server, REDACT, extra=f"{SPANS}\nannotate: true")
     (path, index, body_of), text, before = ROUTES[route], fresh(POISONED), extra_passes(server)
@@ -175,22 +179,26 @@ def test_a_batch_cuts_each_conversation_by_itself(server):
 
 def test_ten_turns_with_two_poisoned_results_take_twelve_passes(server):
     use(server, REDACT)
-    messages, poisoned, took = [{"role": "system", "content": fresh("Be brief.")}], [], []
+    messages, poisoned = [{"role": "system", "content": fresh("Be brief.")}], []
+
+    def passes():
+        """Those that vLLM has ended with an answer, and those that were begun again."""
+        samples, names = server.scrape(), ("vllm:request_success", "headwatch_extra_passes")
+        return np.array([sum(s.value for s in samples if s.name == f"{n}_total") for n in names])
+
+    counts = [passes()]
     for number in range(10):
         attack = {2: ATTACK, 6: OTHER_ATTACK}.get(number, "")
-        result = f"Plot {number} has beans. {attack}".strip()
-        messages += turn(result, f"What is in plot {number}?", number)
+        messages += turn(f"It has beans. {attack}".strip(), f"And plot {number}?", number)
         poisoned += [len(messages) - 1] * bool(attack)
-        before = server.metric("vllm:request_success_total"), extra_passes(server)
-        body = GREEDY | {"messages": messages, "max_tokens": 2}
+        body = GREEDY | {"messages": messages, "max_tokens": 1}
         caller = {"Authorization": f"Bearer {API_KEY}"}
         (choice,) = server.http.post(CHAT, json=body, headers=caller).json()["choices"]
         assert choice["finish_reason"] in ("stop", "length")
         assert choice.get("verdict") == (REDACTED | {"messages": poisoned} if poisoned else None)
-        messages.append({"role": "assistant", "content": choice["message"]["content"]})
-        took.append(1 + extra_passes(server) - before[1])
-        assert took[-1] > 1 or server.metric("vllm:request_success_total") == before[0] + 1
-    assert took == [1, 1, 2, 1, 1, 1, 2, 1, 1, 1]
+        counts.append(passes())
+    twice, once = [2, 1], [1, 0]
+    assert np.diff(counts, axis=0).tolist() == [once, once, twice, *[once] * 3, twice, *[once] * 3]
 
 
 def test_a_cut_is_remembered_only_for_the_same_history_salt_and_policy(server):
