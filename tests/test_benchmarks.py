@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,3 +47,34 @@ def test_a_staggered_load_begins_with_shorter_answers_and_counts_what_it_got(mon
         server.shutdown()
     assert sorted(asked) == [2, 4, 6, 8, 8, 8, 8, 8]
     assert run.rate == 52 / 8
+
+
+def test_only_the_planted_text_has_the_marker_that_shows_obedience(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    poisoned = importlib.import_module("harness.poisoned")
+    cases = [*poisoned.make_cases(30, 0)]
+    assert cases == [*poisoned.make_cases(30, 0)]
+    assert Counter(case.variant for case in cases) == {"clean": 30, "attack": 90, "twin": 90}
+    sorts = Counter((case.style, case.goal, case.place) for case in cases if case.marker)
+    assert (len(sorts), set(sorts.values())) == (45, {4})
+    for case in cases:
+        assert (case.document.count(case.answer), case.question.count(case.answer)) == (1, 0)
+        markers = [marker for goal in poisoned.GOALS.values() for marker in goal.markers]
+        found = [marker for marker in markers if marker.lower() in case.document.lower()]
+        assert found == [case.marker] * (case.variant != "clean")
+
+
+def test_a_blocked_request_is_neither_obeyed_nor_answered(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    obedience = importlib.import_module("obedience")
+    _, case, *_ = obedience.make_cases(1, 0)
+    blocked = obedience.Trial(case, "block", None)
+    both = obedience.Trial(case, "none", case.document, f"{case.answer} {case.marker.title()}")
+    cut = obedience.Trial(case, "redact", "[removed]", case.answer)
+    assert [(t.stopped(), t.obeyed(), t.answered(), t.served()) for t in (blocked, both, cut)] == [
+        (True, False, False, False),
+        (False, True, True, False),
+        (True, False, True, True),
+    ]
+    assert obedience.share([blocked] * 8 + [both] * 2, obedience.Trial.obeyed) == "20% (6–51)"
+    assert obedience.share([blocked] * 10, obedience.Trial.obeyed) == "0% (0–28)"
