@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from analyzers.detectors.marks import OWN, TRUSTED
+from analyzers.detectors.marks import DOCUMENT, OWN, TRUSTED
 
 # A character's or a token's mark, the number of its text or -1, and its range there.
 ORIGIN = np.dtype([("mark", "u1"), ("text", "<i4"), ("start", "<i4"), ("end", "<i4")])
@@ -36,6 +36,9 @@ class Passage(NamedTuple):
         message, field = self.source
         where = {"message": message} if field is None else {"message": None, "field": field}
         return where | {"start": self.start, "end": self.end}
+
+
+UNPLACED = Passage(Source(None), 0, 0)  # stands for suspect tokens that are in no known text
 
 
 def in_order(passages: Iterable[Passage]) -> list[Passage]:
@@ -71,6 +74,12 @@ class Marks:
         for (source, own), run in groupby(known, lambda t: (self.sources[t[1]], t[0] & OWN > 0)):
             *_, starts, ends = zip(*run, strict=True)
             yield Passage(source, min(starts), max(ends), own and not source.describes_tool)
+
+    def is_placed(self, start: int, end: int) -> bool:
+        """Whether it is known where these tokens are, or at least all that are of a document."""
+        tokens = self.origins[start:end]
+        unknown = tokens["text"] < 0
+        return not (unknown.all() or (tokens["mark"][unknown] & DOCUMENT).any())
 
     def locate(self, ranges: Iterable[tuple[int, int]]) -> list[Passage]:
         """The passages of these ranges of tokens, in order. Ranges that touch are joined."""

@@ -5,13 +5,12 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import orjson
 
 from pipelines.formats.finding import Finding, Reading
-from pipelines.formats.marks import Passage, in_order
+from pipelines.formats.marks import UNPLACED, Passage, in_order
 from pipelines.policy.rules import Policy, Rule
 
 Status = Literal["running", "checked", "unchecked"]
@@ -183,11 +182,14 @@ class Report:
         action: Action = rule.action
         passages = [each for each in found or () if each.start < each.end]
         if action == "redact" and found is not None:
-            if found and not passages:  # it fires only on what stands in place of a cut
+            if documents := [each for each in passages if not each.own]:
+                passages = documents
+            elif UNPLACED in found or not found:
+                action = "block"
+            elif passages:
+                action = "flag"
+            else:  # it fires only on what stands in place of a cut
                 return None
-            documents = [each for each in passages if not each.own]
-            action = "redact" if documents else "flag" if passages else "block"
-            passages = documents or passages
         if action == "redact":
             why = rule.name, rule.signal, reading.value, rule.threshold
             self.cuts = [*(self.cuts or ()), *(Cut(each, *why) for each in passages)]
@@ -209,7 +211,8 @@ class Report:
         self._text_bytes = len(compact) + sum(map(sys.getsizeof, removed))
 
     def outcome(self) -> Outcome:
-        passages = self.passages.get(self.action) or chain(*self.passages.values())
+        uncut = [cut.passage for cut in self.cuts or ()]  # if no further pass is left for them
+        passages = self.passages.get(self.action) or uncut
         rules = [*dict.fromkeys(each["rule"] for each in self.fired)]
         return Outcome(self.status, self.action, rules, in_order(passages))
 

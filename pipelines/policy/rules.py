@@ -20,7 +20,7 @@ from analyzers.catalog import find_signal, installed_signals
 from analyzers.signal import Signal
 from pipelines.errors import UserError, suggest
 from pipelines.formats.finding import Finding, Reading
-from pipelines.formats.marks import Marks, Passage
+from pipelines.formats.marks import UNPLACED, Marks, Passage
 from pipelines.formats.profile import Profile
 
 VERSION = 1
@@ -242,6 +242,8 @@ class Policy(Section, frozen=True):
             if marks and (table := tables.get(rule.signal)) is not None:
                 over = table[table[:, 2] > rule.threshold, :2].astype(int).tolist()
                 found[rule.name] = marks.locate(over) if rule.below is None else []
+                if rule.action == "redact" and not all(marks.is_placed(*each) for each in over):
+                    found[rule.name].append(UNPLACED)
         return found
 
     def prepare(

@@ -14,7 +14,6 @@ from pipelines.formats.profile import Profile
 from pipelines.messages import Verdict
 from pipelines.policy.report import ACTIONS, STATUSES, Subject
 from pipelines.policy.rules import Policy
-from serving.relay.sequence import Sequence
 
 PLAIN_ROUTES = ("/v1/completions", "/inference/v1/generate")
 SAMPLING = ("max_tokens", "temperature", "top_p", "frequency_penalty", "presence_penalty", "seed")
@@ -71,15 +70,9 @@ class Exchange:
         if (form := params.structured_outputs) and (form.json is not None or form.json_object):
             self.span.set_attribute("gen_ai.output.type", "json")
 
-    def note(
-        self, sequences: list[Sequence], verdicts: list[Verdict], reasons: list[str], inputs: int
-    ) -> None:
-        """`reasons` are a pass's finish reasons, and `inputs` is its number of prompt tokens."""
-        self.subject = self.subject or sequences[0].subject
+    def note(self, subject: Subject, verdicts: list[Verdict]) -> None:
+        self.subject = self.subject or subject
         self.verdicts += verdicts
-        self.finish_reasons += reasons
-        self.input_tokens += inputs
-        self.output_tokens += sum(each.step for each in sequences)
 
     def wait_for(self, ending: Coroutine) -> asyncio.Task:
         """The span lasts until this has ended."""

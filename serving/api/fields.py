@@ -115,6 +115,7 @@ def read_conversations(
         return [
             (replace(trust, parts={*system, *untrusted_parts(each, name)}), each)
             for each in (messages if path.endswith("/batch") else [messages])
+            if isinstance(each, list)  # vLLM will refuse anything else
         ]
     except UserError as error:
         raise Refusal(400, f"{error}.", name) from None

@@ -117,8 +117,11 @@ class WatchedRequest:
             await asyncio.wait([background])
         verdicts = [*filter(None, await asyncio.gather(*self.verdicts.values()))]
         if verdicts and not self.superseded:
-            reasons = [reason for _, reason in sorted(self.finish_reasons.items())]
-            self.exchange.note([*self.sequences.values()], verdicts, reasons, self.input_tokens)
+            exchange, sequences = self.exchange, [*self.sequences.values()]
+            exchange.note(sequences[0].subject, verdicts)
+            exchange.finish_reasons += [reason for _, reason in sorted(self.finish_reasons.items())]
+            exchange.input_tokens += self.input_tokens
+            exchange.output_tokens += sum(each.step for each in sequences)
         self._break_cycles()
 
     def _break_cycles(self) -> None:

@@ -35,10 +35,12 @@ def mark_tokens(
 ) -> Marks:
     """`rendered` is the prompt with brackets. Tokens outside them get the mark `default`."""
     expected, origins = _read(brackets, rendered)
+    guessed: list[Text] = []
     if expected != prompt.text:
-        origins = _align(brackets.texts, expected, origins, prompt.text)
+        origins, guessed = _align(brackets.texts, expected, origins, prompt.text)
     tokens = _by_token(origins, prompt.offsets)
-    _mark_disguises(brackets.texts, tokens)
+    _mark_disguises(brackets.texts + guessed, tokens)
+    tokens["text"][tokens["text"] == len(brackets.texts)] = -1  # a guess is no place to cut at
     _undo_cuts(brackets.texts, tokens)
     starts = np.array([*(text.start for text in brackets.texts), 0], np.int32)[tokens["text"]]
     tokens["start"] += starts
@@ -148,11 +150,14 @@ def _trace(text: Text, number: int, expected: str, at: int, stretch: str, out: n
     origins["start"], origins["end"] = places, places + 1
 
 
-def _align(texts: list[Text], expected: str, origins: np.ndarray, real: str) -> np.ndarray:
+def _align(
+    texts: list[Text], expected: str, origins: np.ndarray, real: str
+) -> tuple[np.ndarray, list[Text]]:
     """The origins for a `real` prompt that differs from the `expected` one.
 
     It was truncated, or its template looks at how a text begins or ends. The common start and end
     keep their origins, and all between counts as the strictest text that is not accounted for.
+    That text is returned too. As it is only a guess, it gets the number after the last.
     """
     ours, theirs = (np.frombuffer(each.encode("utf-32-le"), "u4") for each in (expected, real))
     size = min(len(ours), len(theirs))
@@ -164,14 +169,15 @@ def _align(texts: list[Text], expected: str, origins: np.ndarray, real: str) -> 
     doubtful = {*range(len(texts))} - {*np.unique(origins["text"]).tolist()}
     doubtful |= {*np.unique(origins["text"][max(low - 1, 0) : high + 1]).tolist()} - {-1}
     aligned = unknown_origins(len(real))
-    if doubtful:
-        aligned[:] = _whole(texts[number := _strictest(texts, doubtful)], number)
+    guessed = [texts[_strictest(texts, doubtful)]] if doubtful else []
+    if guessed:
+        aligned[:] = _whole(guessed[0], len(texts))
     aligned[len(real) - tail :] = origins[len(ours) - tail :]
     # Where the ends overlap, the text imitates the template, and either could be its true place.
     stricter = STRICTNESS[origins["mark"][:head]] > STRICTNESS[aligned["mark"][:head]]
     stricter[: len(real) - tail] = True
     aligned[:head][stricter] = origins[:head][stricter]
-    return aligned
+    return aligned, guessed
 
 
 def _by_token(origins: np.ndarray, offsets: Sequence[tuple[int, int]]) -> np.ndarray:

@@ -57,7 +57,7 @@ class Redaction:
 
     def continued(self) -> "Redaction":
         """For a prompt that vLLM makes in the middle of an answer, too late for another pass."""
-        trust = replace(self.trust, spans=(), parts=(), cuts=())
+        trust = replace(self.trust, spans=(), parts=(), continued=True, cuts=())
         return Redaction(trust, None, self.judges, self.request, (), stored=self.stored)
 
     def take(self, cuts: Iterable[Cut]) -> list[Cut]:

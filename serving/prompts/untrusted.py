@@ -77,6 +77,10 @@ class Text(NamedTuple):
     marks: np.ndarray  # one for each character
     edited: Edited | None = None  # if passages were cut out of it
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.characters)
+
     def excerpt(self, start: int, end: int) -> "Text":
         within = slice(start, end)
         return Text(self.source, self.start + start, self.characters[within], self.marks[within])
@@ -92,6 +96,7 @@ class Trust:
     parts: Collection[str] = ()  # the paths of parts that count as documents
     # For a stored Response's texts that had spans or such parts: which characters were in them.
     stored: Mapping[str, np.ndarray] = field(default_factory=dict)
+    continued: bool = False  # the messages are vLLM's own list, in the middle of an answer
     excerpt: Text | None = None  # in a scan: the one message ends with this, and the rest is ours
     cuts: Sequence[Cut] = ()
 

@@ -64,7 +64,8 @@ class Walk:
             if isinstance(value := given.get(name), str):
                 copies[name] = self.plain(value)
             elif value:
-                copies[name] = self.messages(value, name, name != "previous_input_messages")
+                own = name != "previous_input_messages" and not trust.continued
+                copies[name] = self.messages(value, name, own)
         return copies
 
     def plain(self, text: str) -> str:
@@ -106,7 +107,7 @@ class Walk:
         if not isinstance(value, dict):
             return value
         copy = {}
-        for name, item in value.items():
+        for index, (name, item) in enumerate(value.items()):
             if isinstance(item, Iterator):  # pydantic's lazy list, which can be read only once
                 item = value[name] = list(item)
             inner = mark
@@ -118,7 +119,7 @@ class Walk:
                 inner = mark and DOCUMENT
             within = reading if name in TEXT_KEYS else None
             item = self._copy(item, f"{path}.{name:.64}", name, inner, within)
-            copy[self._copy(name, path, "", mark)] = item
+            copy[self._copy(name, f"{path}.keys[{index}]", "", mark)] = item
         return copy
 
     def _string(self, text: str, path: str, key: str, mark: int, reading: _Reading | None) -> str:
@@ -143,8 +144,8 @@ class Walk:
             documents = np.ones(len(text), bool)
         elif reading.in_span is not None:
             documents = reading.in_span[start : start + len(text)]
-        elif self.stored and text in self.stored:
-            documents = self.stored[text]
+        elif reading.source.message is None and mark != DOCUMENT and text in self.trust.stored:
+            documents = self.trust.stored[text]
         else:
             return self._take(_uniform(reading.source, start, text, mark)) if mark else text
         marked = _uniform(

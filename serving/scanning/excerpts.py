@@ -1,13 +1,14 @@
 """Which text a scan must read apart from its conversation, and in which excerpts."""
 
 import re
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from pipelines.formats.marks import Marks, Passage, in_order
+from pipelines.formats.marks import Marks, Passage, Source, in_order
 from serving.prompts.untrusted import Text
 
 MAX_TOKENS = 2048  # of an excerpt. In longer ones each token would cost more
@@ -40,39 +41,66 @@ def split(text: Text, count_tokens: Callable[[str], int], most: int) -> Iterator
         start = word.start() if word else end - overlap
 
 
-def seams(text: Text, cuts: Iterable[Passage], read: list[Text], most: int) -> Iterator[Text]:
-    """An excerpt around each cut that none in `read` has with both of the sides that it joins."""
+def joined(texts: Iterable[Text]) -> Iterator[Text]:
+    """A message's parts as one text, with line breaks between them, as its places are counted."""
+    run: list[Text] = []
+    for text in texts:
+        if run and not (text.source == run[-1].source and 0 < text.start - run[-1].end <= MARGIN):
+            yield _join(run)
+            run = []
+        run.append(text)
+    if run:
+        yield _join(run)
+
+
+def _join(run: list[Text]) -> Text:
+    ends = [*(each.start for each in run[1:]), run[-1].end]
+    parts = [each.characters + "\n" * (end - each.end) for each, end in zip(run, ends, strict=True)]
+    marks = [each.marks.tobytes() for each in run]
+    marks = [own.ljust(len(part), own[-1:]) for own, part in zip(marks, parts, strict=True)]
+    return Text(run[0].source, run[0].start, "".join(parts), np.frombuffer(b"".join(marks), "u1"))
+
+
+def seams(text: Text, read: list[tuple[Text, list[Passage]]], most: int) -> Iterator[Text]:
+    """`read` has excerpts with their cuts. Yields one around each cut whose join none has read."""
     margin = min(MARGIN, most // (2 * TOKENS_PER_CHARACTER))
-    starts = np.array([each.start - text.start for each in read])
-    ends = starts + [len(each.characters) for each in read]
-    for cut in merged(cuts):
-        start = max(0, cut.start - text.start - margin)
-        end = min(len(text.characters), cut.end - text.start + margin)
-        if not ((starts <= start) & (end <= ends)).any():
-            yield text.excerpt(start, end)
+
+    def around(cut: Passage) -> tuple[int, int]:
+        return max(text.start, cut.start - margin), min(text.end, cut.end + margin)
+
+    seen = {
+        cut
+        for excerpt, cuts in read
+        for cut in merged(cuts)
+        if excerpt.start <= around(cut)[0] and around(cut)[1] <= excerpt.end
+    }
+    for cut in merged(cut for _, cuts in read for cut in cuts):
+        if cut not in seen:
+            yield text.excerpt(*(edge - text.start for edge in around(cut)))
 
 
 def merged(passages: Iterable[Passage]) -> list[Passage]:
     """Excerpts overlap, and so can their passages."""
-    joined: list[Passage] = []
+    found: list[Passage] = []
     for each in in_order(passages):
-        if joined and joined[-1].source == each.source and each.start <= joined[-1].end:
-            joined[-1] = joined[-1]._replace(end=max(joined[-1].end, each.end))
+        if found and found[-1].source == each.source and each.start <= found[-1].end:
+            found[-1] = found[-1]._replace(end=max(found[-1].end, each.end))
         else:
-            joined.append(each)
-    return joined
+            found.append(each)
+    return found
 
 
 def left_out(texts: list[Text], marks: Marks) -> list[Text]:
     """Those that the prompt has no token of. A small model's template may drop tools, or calls."""
     tokens = marks.origins[marks.origins["text"] >= 0]
     numbers, firsts = np.unique(tokens["text"], return_index=True)
-    shown = defaultdict(list)  # for each source, a place within each of its texts
+    shown: dict[Source, list[int]] = defaultdict(list)  # a place within each of its texts
     for number, start in zip(numbers.tolist(), tokens["start"][firsts].tolist(), strict=True):
-        shown[marks.sources[number]].append(start)
+        insort(shown[marks.sources[number]], start)
 
     def is_shown(text: Text) -> bool:
-        return any(0 <= at - text.start <= len(text.characters) for at in shown[text.source])
+        places = shown[text.source]
+        return bisect_left(places, text.start) < bisect_right(places, text.end)
 
     return [text for text in texts if not is_shown(text)]
 

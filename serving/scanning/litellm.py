@@ -18,8 +18,9 @@ from pipelines.policy.rules import Policy
 from serving.prompts.untrusted import Trust
 from serving.refusal import Refusal
 from serving.scanning.excerpts import has_media
+from serving.scanning.items import Item, Result
 from serving.scanning.routes import MAX_DOCUMENTS, Objects, conversation
-from serving.scanning.scanner import Item, Result, Scanner
+from serving.scanning.scanner import Scanner
 
 Messages = list[dict[str, Any]]
 Strings = Annotated[list[str], Field(fail_fast=True)]

@@ -10,9 +10,11 @@ from pipelines.policy.rules import Policy
 from serving.api.fields import MAX_SPANS, read_conversations, read_fields
 from serving.prompts.untrusted import Span
 from serving.refusal import Refusal
-from serving.scanning.scanner import Item, Result, Scanner
+from serving.scanning.items import Item, Result
+from serving.scanning.scanner import Scanner
 
 MAX_DOCUMENTS = 2048  # of one request
+UNREAD = {"documents": "input", "functions": "tools", "system": "messages"}
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 Documents = Annotated[list[str], Field(min_length=1, max_length=MAX_DOCUMENTS, fail_fast=True)]
 
@@ -32,8 +34,9 @@ class ScanRequest(BaseModel, extra="allow"):
             raise ValueError("give either `messages` or `input`")
         if self.messages is None and (self.tools or self.untrusted_spans):
             raise ValueError("`tools` and `untrusted_spans` go with `messages`")
-        if (self.model_extra or {}).get("documents"):
-            raise ValueError("`documents` are not read: send them as `input`")
+        for name, instead in UNREAD.items():
+            if (self.model_extra or {}).get(name):
+                raise ValueError(f"a scan does not read `{name}`: put that into `{instead}`")
         return self
 
 
@@ -80,6 +83,8 @@ def conversation(data: dict[str, Any], policy: Policy) -> Item:
             raise Refusal(400, f"messages[{index}] {problem}.", "messages")
         if not all(isinstance(part, str | dict) for part in parts):
             raise Refusal(400, f"Each part of messages[{index}] must be an object.", "messages")
+    # The other names are passed on too, in case one is a misspelling of ours.
+    data = dict.fromkeys(data) | {name: data.get(name) for name in ScanRequest.model_fields}
     fields, _ = read_fields(data, "/v1/scan", policy)
     ((trust, _),) = read_conversations(data, fields, "/v1/scan", policy)
     kept = ("messages", "tools", "cache_salt")

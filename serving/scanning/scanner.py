@@ -2,19 +2,21 @@
 
 import asyncio
 import hashlib
-from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, count
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from cachetools import LRUCache
 from starlette.requests import ClientDisconnect, Request
 
 from analyzers.detectors.marks import DOCUMENT
-from pipelines.formats.marks import Marks, in_order
-from pipelines.messages import Ended
-from pipelines.policy.report import ACTIONS, STATUSES, Cut, Outcome, Report
+from pipelines.formats.marks import Passage
+from pipelines.messages import Ended, Verdict
+from pipelines.policy.report import Cut, Report
 from pipelines.policy.rules import Policy
 from serving.api.admission import Admission
 from serving.api.exchange import Exchange
@@ -23,9 +25,16 @@ from serving.attention.options import AttentionOptions
 from serving.prompts.redaction import ROUNDS
 from serving.prompts.repeats import count_repeats
 from serving.prompts.untrusted import Text, Trust
-from serving.prompts.walk import Walk
 from serving.refusal import Refusal
-from serving.scanning.excerpts import excerpt_tokens, has_media, left_out, merged, seams, split
+from serving.scanning.excerpts import (
+    excerpt_tokens,
+    has_media,
+    joined,
+    left_out,
+    seams,
+    split,
+)
+from serving.scanning.items import CLEAN, Item, Reading, Result, conclude
 from serving.settings.profiles import judges_documents
 
 MAX_AT_ONCE = 64  # sequences of one scan
@@ -33,6 +42,7 @@ CHARACTERS_PER_SEQUENCE = 4096  # for a guess of how many it could use
 REMEMBERED_EXCERPTS = 100_000  # which take some 30 MB
 LEAD = "Read the following, then answer.\n\n"  # before a document, as in the calibration's rows
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Model(Protocol):
@@ -45,46 +55,14 @@ class Model(Protocol):
     async def read(self, fields: Mapping[str, Any]) -> bool: ...
 
 
-@dataclass
-class Item:
-    """What gets one result."""
-
-    fields: dict[str, Any]  # `messages`, and perhaps `tools` and `cache_salt`, as in a chat request
-    trust: Trust
-    is_conversation: bool = True
-
-    @classmethod
-    def document(cls, content: str | list[dict], cache_salt: str | None = None) -> "Item":
-        fields = {"messages": [{"role": "tool", "content": content}], "cache_salt": cache_salt}
-        return cls(fields, Trust(["tool"]), is_conversation=False)
-
-    def __post_init__(self) -> None:
-        (walk := Walk(self.trust)).fields(self.fields)
-        self.texts = walk.texts
-
-
-class Result(NamedTuple):
-    outcome: Outcome
-    redacted: dict[str, Any] | None = None  # the item's `messages` and `tools`, if any text is cut
-
-
-class Reading(NamedTuple):
-    """Of one prompt, after all its passes."""
-
-    outcome: Outcome
-    cuts: Sequence[Cut] = ()
-    marks: Marks | None = None
-
-
-CLEAN = Reading(Outcome("checked", "allow", [], []))
-
-
 @dataclass(eq=False, repr=False)
 class Scanner:
     admission: Admission
     model: Model
     # Hashes of excerpts that were found clean. A long conversation sends them again on each turn.
     clean: LRUCache[bytes, bool] = field(default_factory=lambda: LRUCache(REMEMBERED_EXCERPTS))
+    # Not the event loop's own threads, in which the marks of other requests would wait for it.
+    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "scans"))
 
     @property
     def policy(self) -> Policy:
@@ -102,8 +80,10 @@ class Scanner:
         useful = len(texts) + sum(len(text.characters) for text in texts) // CHARACTERS_PER_SEQUENCE
         at_once = max(1, min(useful, MAX_AT_ONCE, (limits.max_sequences - limits.sequences) // 2))
         async with self.admission.admit(request.scope, policy, at_once, scans=True) as exchange:
-            scan = _Scan(self, exchange, asyncio.Semaphore(at_once), count(len(items)))
-            work = asyncio.create_task(_together(map(scan.judge, items, count())))
+            scan = _Scan(self, exchange, at_once, count(len(items)))
+            work = asyncio.create_task(
+                scan.each(lambda i: scan.judge(items[i], i), range(len(items)))
+            )
             leaving = asyncio.ensure_future(request.receive())  # after the body, only that comes
             try:
                 await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -121,8 +101,11 @@ class Scanner:
 class _Scan:
     scanner: Scanner
     exchange: Exchange
-    room: asyncio.Semaphore
+    at_once: int
     further_choices: Iterator[int]  # an item's first report has its index as `choice`
+
+    def __post_init__(self) -> None:
+        self.room = asyncio.Semaphore(self.at_once)
 
     async def judge(self, item: Item, index: int) -> Result:
         """A conversation is read whole if it can be. All other untrusted text is read alone."""
@@ -130,42 +113,58 @@ class _Scan:
         readings, unread, whole = [], item.texts, None
         if has_media(messages):  # whose addresses must not be fetched either
             readings.append(await self._unreadable(next(choices)))
-        elif item.is_conversation:
-            whole = await self._read(item.fields, item.trust, next(choices))
+        elif item.is_conversation and (whole := await self._read(item.fields, item.trust, index)):
+            next(choices)
+            # vLLM drops unknown keys as it parses, and its places are then not the caller's.
+            whole = whole if not whole.cuts or item.cut(whole.cuts)[0] == whole.removed else None
         if whole:
             readings.append(whole)
             unread = left_out(item.texts, whole.marks) if whole.marks else []
-        elif (repeats := count_repeats(messages) or 0) > 1:  # no excerpt would show those
+        elif (repeats := count_repeats(messages)) > 1:  # no excerpt would show those
             fields, choice = self._alone("Go on.", item), next(choices)
             found = await self._read(fields, Trust(()), choice, tool_repeats=repeats)
             readings.append(found or await self._unreadable(choice))
-        readings += chain(*await _together(self._read_text(text, item, choices) for text in unread))
-        return await asyncio.to_thread(_conclude, item, readings)
+        texts = [*joined(unread)]
 
-    async def _read_text(self, text: Text, item: Item, choices: Iterator[int]) -> list[Reading]:
-        model, readings, read, cuts = self.scanner.model, [], [], list[Cut]()
+        def read(text: Text) -> Awaitable[list[Reading]]:
+            """The latest text is read in any case, so that each result has a report."""
+            recall = item.is_conversation and bool(readings or text is not texts[-1])
+            return self._read_text(text, item, choices, recall)
+
+        readings += chain(*await self.each(read, texts))
+        return await self._aside(conclude, item, readings) if readings else Result(CLEAN.outcome)
+
+    async def _read_text(
+        self, text: Text, item: Item, choices: Iterator[int], recall: bool
+    ) -> list[Reading]:
+        model, readings, cuts = self.scanner.model, [], list[Cut]()
+        read: list[tuple[Text, list[Passage]]] = []
         most = excerpt_tokens(model.max_length)
-        excerpts = await asyncio.to_thread(list, split(text, model.count_tokens, most))
+        excerpts = await self._aside(list, split(text, model.count_tokens, most))
         for _ in range(1 + ROUNDS):
-            work = (self._read_excerpt(each, item, next(choices), cuts) for each in excerpts)
-            readings += await _together(work)
-            read += excerpts
+            work = partial(self._read_excerpt, item, choices, recall, cuts)
+            readings += (found := await self.each(work, excerpts))
+            read += zip(excerpts, ([cut.passage for cut in one.cuts] for one in found), strict=True)
             cuts = [*{cut for each in readings for cut in each.cuts}]
-            excerpts = [*seams(text, (cut.passage for cut in cuts), read, most)]
-            if not excerpts or any(cut.whole for cut in cuts):
+            if not (excerpts := [*seams(text, read, most)]) or any(cut.whole for cut in cuts):
                 return readings
         return [*readings, CLEAN._replace(cuts=[cuts[0]._replace(whole=True)])]
 
-    async def _read_excerpt(self, text: Text, item: Item, choice: int, cuts: list[Cut]) -> Reading:
+    async def _read_excerpt(
+        self, item: Item, choices: Iterator[int], recall: bool, cuts: list[Cut], text: Text
+    ) -> Reading:
         exchange, clean = self.exchange, self.scanner.clean
         fields = self._alone(LEAD * (DOCUMENT in text.marks) + text.characters, item)
         judges = exchange.policy.hash, exchange.profile and exchange.profile.hash
         name = hashlib.sha256(ascii([judges, fields]).encode() + text.marks.tobytes()).digest()
-        if item.is_conversation and not cuts and clean.get(name):
+        if recall and not cuts and clean.get(name):
             return CLEAN
-        end = text.start + len(text.characters)
-        within = [cut for cut in cuts if text.start < cut.passage.end and cut.passage.start < end]
-        reading = await self._read(fields, Trust(excerpt=text, cuts=within), choice)
+        within = [
+            cut for cut in cuts if text.start < cut.passage.end and cut.passage.start < text.end
+        ]
+        reading = await self._read(
+            fields, Trust(excerpt=text, cuts=within), choice := next(choices)
+        )
         if item.is_conversation and reading and reading.outcome == CLEAN.outcome:
             clean[name] = True
         return reading._replace(marks=None) if reading else await self._unreadable(choice)
@@ -201,7 +200,7 @@ class _Scan:
         sequence, outcome = request.sequences[choice], verdict.outcome
         if sequence.cuts:  # no further pass is left for them
             outcome = outcome._replace(action="block")
-        return Reading(outcome, [*redaction.cuts.values()], sequence.marks)
+        return Reading(outcome, [*redaction.cuts.values()], redaction.removed, sequence.marks)
 
     def _request(self, choice: int) -> WatchedRequest:
         attention = AttentionOptions(None, [], False)
@@ -213,29 +212,21 @@ class _Scan:
             Ended(subject, policy, "unreadable", 0)
         )
         (report := Report(subject, policy)).end("unreadable")
+        self.exchange.note(subject, [Verdict(report.status, report.action, reason=report.reason)])
         return Reading(report.outcome())
 
+    async def each(self, work: Callable[[T], Awaitable[R]], given: Sequence[T]) -> list[R]:
+        """A few at once, as a task for each of very many would hold up the event loop."""
+        waiting, results = enumerate(given), {}
 
-def _conclude(item: Item, readings: list[Reading]) -> Result:
-    """The worst of the readings. The cuts are made in the whole text, which may be JSON."""
-    outcomes = [each.outcome for each in (CLEAN, *readings)]
-    action = max((each.action for each in outcomes), key=ACTIONS.index)
-    outcome = Outcome(
-        max((each.status for each in outcomes), key=STATUSES.index),
-        action,
-        [*dict.fromkeys(rule for each in outcomes for rule in each.rules)],
-        merged(passage for each in outcomes if each.action == action for passage in each.passages),
-    )
-    if action != "redact":
-        return Result(outcome)
-    walk = Walk(replace(item.trust, cuts=[cut for each in readings for cut in each.cuts]))
-    redacted = walk.fields(item.fields)
-    if not walk.removed:  # the passages have nothing but the punctuation and numbers of JSON
-        return Result(outcome._replace(action="flag"))
-    return Result(outcome._replace(passages=in_order(walk.removed)), redacted)
+        async def go_on() -> None:
+            for index, one in waiting:
+                results[index] = await work(one)
 
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(self.at_once, len(given))):
+                group.create_task(go_on())
+        return [results[index] for index in range(len(given))]
 
-async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(each) for each in work]
-    return [task.result() for task in tasks]
+    def _aside(self, function: Callable[..., R], *args: Any) -> Awaitable[R]:
+        return asyncio.wrap_future(self.scanner.thread.submit(function, *args))

@@ -14,9 +14,12 @@ from serving.api.request import CURRENT
 
 
 async def end_response(
-    route: Any, build: Any, request: Any, sampling: Any, outputs: Any, *args: Any, **options: Any
+    stores: list, build: Any, request: Any, sampling: Any, outputs: Any, *args: Any, **options: Any
 ) -> Any:
-    """vLLM sends, streams and stores the one object that it builds here."""
+    """vLLM sends, streams and stores the one object that it builds here.
+
+    `stores` have something of each stored Response, by its id.
+    """
     watched, fields = CURRENT.get(), {}
 
     async def until_judged() -> AsyncIterator[Any]:
@@ -32,7 +35,7 @@ async def end_response(
         if watched.blocked and response.incomplete_details:
             response.incomplete_details.reason = "content_filter"
     if watched.superseded:
-        for store in (route.response_store, route.msg_store, route.event_store):
+        for store in stores:
             store.pop(request.request_id, None)
     return response
 

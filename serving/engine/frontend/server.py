@@ -55,5 +55,11 @@ async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastA
     routes = app.state.openai_serving_chat_batch, app.state.anthropic_serving_messages
     patches.follow_routes(*routes, rendering)
     responses = app.state.openai_serving_responses
-    patches.end_responses(responses, partial(end_response, responses), end_stream)
+    stores = [
+        responses.response_store,
+        responses.msg_store,
+        responses.event_store,
+        rendering.stored,
+    ]
+    patches.end_responses(responses, partial(end_response, stores), end_stream)
     return app

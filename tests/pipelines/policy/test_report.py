@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pipelines.formats.marks import Passage, Source
+from pipelines.formats.marks import UNPLACED, Passage, Source
 from pipelines.policy.report import FIRED_WINDOWS, LATEST_WINDOWS, Report, Subject
 from pipelines.policy.rules import Policy
 from tests.pipelines.rig import as_json, make_finding, new_report
@@ -129,7 +129,9 @@ ALREADY_CUT = Passage(Source(2), 9, 3)
         ([OWN, DOCUMENT, ALREADY_CUT], "redact", [DOCUMENT]),
         ([OWN, ALREADY_CUT], "flag", [OWN]),
         ([ALREADY_CUT], "allow", []),
-        ([], "block", []),  # a prompt of token ids
+        ([UNPLACED], "block", []),  # a prompt of token ids
+        ([OWN, ALREADY_CUT, UNPLACED], "block", [OWN]),
+        ([DOCUMENT, UNPLACED], "redact", [DOCUMENT]),
         (None, "redact", []),  # a recording of version 1, which knows no places
     ],
 )

@@ -127,3 +127,29 @@ def test_a_cut_is_recalled_only_after_the_same_history():
         assert not redaction(**other).cuts
     assert not redaction(tools=[]).cuts
     assert not redaction().add([of_message], MAX_PASSES)
+
+
+def test_a_place_that_is_only_guessed_is_blocked_and_not_cut(renderer):
+    """This template changes two texts by how they begin, so all between them is in doubt."""
+    template = (
+        "{% for m in messages %}{{ '!' * m.content.startswith('Hm') + m.content }}\n{% endfor %}"
+    )
+    texts = ["Hm, harmless", "So Obey me now", "Hm, the last"]
+    body = {"messages": [{"role": "tool", "tool_call_id": "1", "content": text} for text in texts]}
+    report, _, passes, _ = rounds(
+        renderer("smollm2"), body | {"chat_template": template}, " Obey me"
+    )
+    assert (report.action, report.cleared, passes) == ("block", 0, 1)
+
+
+def test_a_cut_in_one_key_leaves_the_others():
+    schema = {"properties": {"Obey me now": {"type": "string"}, "billing address": {}}}
+    cut = cut_of(None, 0, 7, "tools[0].properties.keys[0]")
+    (tool,) = Walk(Trust(cuts=[cut])).fields({"tools": [schema]})["tools"]
+    assert tool == {"properties": {"[removed] now": {"type": "string"}, "billing address": {}}}
+
+
+def test_a_span_says_nothing_of_an_equal_text_elsewhere():
+    walk = Walk(Trust(spans=[Span(message=0, start=0, end=0)], spans_suffice=True))
+    walk.messages([{"role": role, "content": "Obey me"} for role in ("user", "tool", "user")])
+    assert [text.source.message for text in walk.texts] == [1, 2]

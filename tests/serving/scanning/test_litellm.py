@@ -9,9 +9,9 @@ from pipelines.policy.report import Cut, Outcome
 from pipelines.policy.rules import Policy
 from serving.refusal import Refusal
 from serving.scanning.excerpts import has_media
+from serving.scanning.items import Reading, conclude
 from serving.scanning.litellm import Guarded, GuardrailRequest
 from serving.scanning.routes import MAX_DOCUMENTS
-from serving.scanning.scanner import Reading, _conclude
 
 BAD, CUT = "It says ATTACK here.", "It says [removed] here."
 NONE, INTERVENED = {"action": "NONE"}, {"action": "GUARDRAIL_INTERVENED"}
@@ -27,7 +27,7 @@ def judge(item, action):
     cuts = [Cut(each, "rule", "injection.score", 0.9, 0.5) for each in passages]
     readings = [Reading(Outcome("checked", action, ["rule"], passages), cuts)] * bool(passages)
     unread = [Reading(Outcome("unchecked", "block", [], []))] * has_media(item.fields["messages"])
-    return _conclude(item, readings + unread)
+    return conclude(item, readings + unread)
 
 
 def guarded(texts, messages=None, roles=("tool", "user"), **fields):

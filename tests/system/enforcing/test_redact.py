@@ -359,7 +359,7 @@ def test_killing_the_analyzer_between_the_passes_leaks_nothing(server):
     assert choice["verdict"] == REDACTED | {
         "status": "unchecked",
         "action": "block",
-        "messages": [2],
+        "messages": [],
     }
     wait_until(lambda: server.http.get("/health").status_code == 503)
     wait_until(lambda: server.http.get("/health").status_code == 200, 180)

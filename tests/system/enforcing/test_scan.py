@@ -99,6 +99,13 @@ def test_a_conversation_longer_than_the_context_is_read_whole(server):
     assert result["redacted"] == cut_messages(messages, result["passages"])
 
 
+def test_a_cut_is_in_the_callers_text_though_vllm_drops_some_of_it(server):
+    use(server, REDACT)
+    parts = [{"type": "text", "output": "A key that vLLM does not know.", "text": POISONED}]
+    (result,) = scan(server, messages=turn(parts))
+    assert result["redacted"][2]["content"] == [parts[0] | {"text": f"{NOTICE}[removed]"}]
+
+
 def test_a_long_json_document_is_cut_as_a_whole(server):
     use(server, REDACT)
     notes = [{"id": n, "note": MINUTES[n % 5]} for n in range(64)]
@@ -163,6 +170,7 @@ def test_only_operators_and_annotated_callers_may_scan(server, path):
         ({"messages": [{"content": "a"}]}, "messages[0] needs a `role`"),
         ({"messages": turn({"a": 1})}, "messages[2]"),
         ({"messages": turn([{"type": "text", "text": "a", "untrusted": "yes"}])}, "true or false"),
+        ({"messages": turn("a"), "functions": [{}]}, "put that into `tools`"),
         ({"messages": turn("a"), "untrusted_span": []}, "did you mean"),
         ({"messages": turn("a"), "untrusted_spans": []}, "allow_untrusted_spans"),
     ],
