@@ -50,7 +50,7 @@ def calls(run: int, layers: int, heads: int, traced: bool) -> list[bytes]:
 
 async def measure(layers: int, heads: int) -> None:
     with patch("pipelines.actors.metrics.serve_metrics"):
-        policy_actor, spans = PolicyActor(Policy(), 256 << 20, ("", 0)), InMemorySpanExporter()
+        policy_actor, spans = PolicyActor({}, 256 << 20, ("", 0)), InMemorySpanExporter()
     policy_actor.tracing.provider.add_span_processor(SimpleSpanProcessor(spans))
     rates: dict[str, list[float]] = {name: [] for name, *_ in CASES}
     for run in range(25):

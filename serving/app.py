@@ -16,8 +16,8 @@ from pipelines.actors.metrics import Endpoint
 from pipelines.actors.policy_actor import PolicyActor
 from pipelines.actors.router import NamedAnalyzerRouter, SessionRouter
 from pipelines.formats.profile import Profile
+from pipelines.policy.clients import PolicyFile
 from pipelines.policy.file import load_policy
-from pipelines.policy.rules import Policy
 from serving.attention.feedback import FeedbackReader
 from serving.placement import (
     CALLS_PER_ANALYZER,
@@ -55,7 +55,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 
 def application(
     settings: Settings,
-    policy: Policy,
+    policy: PolicyFile,
     profile: Profile | None,
     working_folder: Path | None = None,
     start_attempts: int = START_ATTEMPTS,
@@ -106,8 +106,9 @@ def application(
     feedback = settings.feedback_url
     reader = feedback and deployment("Feedback", FeedbackReader, 0, {}).bind(feedback)
     peers = ("Replica", "Analyzer", *["Feedback"] * bool(feedback))
-    endpoint = Endpoint(settings.host, settings.metrics_port, settings.scrape_tokens)
-    policy_arguments = policy, settings.report_bytes, endpoint, peers
+    tokens = settings.scrape_tokens if policy.clients is None else settings.scrape_tokens or ()
+    endpoint = Endpoint(settings.host, settings.metrics_port, tokens)
+    policy_arguments = policy.policies, settings.report_bytes, endpoint, peers
     policy_actor = deployment("Policy", PolicyActor, 0, {}).bind(*policy_arguments)
     # HAProxy chooses the replica itself (`HAPROXY_BALANCE`), and Serve then refuses a router.
     haproxy = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"

@@ -7,13 +7,14 @@ from starlette.datastructures import MutableHeaders
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Scope, Send
 
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 ANTHROPIC_ROUTES = ("/v1/messages", "/v1/messages/count_tokens")
 ANTHROPIC_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 ANTHROPIC_TYPES |= {413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error"}
 
 
 class Refusal(Exception):
+    retry_seconds = 1  # after a 429
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(status, message, param)
 
@@ -21,7 +22,11 @@ class Refusal(Exception):
         status, message, param = self.args
         kind = HTTPStatus(status).phrase.replace(" ", "") + "Error"
         error = {"message": message, "type": kind, "param": param, "code": status}
-        return JSONResponse({"error": error}, status, HEADERS.get(status))
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            429: {"Retry-After": f"{self.retry_seconds}"},
+        }
+        return JSONResponse({"error": error}, status, headers.get(status))
 
 
 def with_anthropic_errors(scope: Scope, send: Send) -> Send:

@@ -23,20 +23,22 @@ from pipelines.actors.watchdog import die_if_stalled
 from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import Layout
 from pipelines.log import logger
-from pipelines.policy.rules import Policy, default_policy
+from pipelines.policy.clients import PolicyFile
+from pipelines.policy.rules import default_policy
 from pipelines.recording.writer import RecordingWriter, check_folder
 from serving.api.admission import Admission
 from serving.api.answering import GENERATING
 from serving.api.body import BodyReader
 from serving.api.gateway import Gateway
 from serving.api.inspector import inspector_routes
-from serving.api.keys import Keys
 from serving.api.limits import Limits
 from serving.api.monitor import monitor_routes
 from serving.api.schema import declare_fields
 from serving.attention.feedback import Feedback, Outcome
 from serving.attention.options import AttentionSupport
 from serving.attention.sidecar import Fingerprints, take_feedback
+from serving.clients.keys import Keys
+from serving.clients.quotas import Quotas
 from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure, shadow_budget
 from serving.engine.frontend.client import WatchedEngine
@@ -65,7 +67,7 @@ class Replica:
     async def __init__(  # type: ignore[misc]
         self,
         settings: Settings,
-        policy: Policy,
+        policy: PolicyFile,
         profile: Profile | None,
         pool: Any,
         policy_actor: Any,
@@ -94,7 +96,7 @@ class Replica:
         # The profile is checked again, now with the weights and just as the analyzers check it.
         mismatch = profile.layout_mismatch(layout) if profile else None
         profile = usable_profile(settings, profile, mismatch)
-        policy = policy if settings.policy else default_policy(profile)
+        policy = policy if settings.policy else PolicyFile(rules=default_policy(profile).rules)
         watched = self.config.layers, self.config.heads
         self.policy = LivePolicy(policy, settings.policy, *watched, profile, edit_key)
         self.rules = explain_rules(settings, self.policy.current, profile)
@@ -140,8 +142,9 @@ class Replica:
         self.api = await build_openai_app(engine, config)
         self.api.include_router(monitor_routes(relay.policy_actor))
         self.api.include_router(inspector_routes())
-        parts = self.policy, relay, self.limits, self.tracing.tracer, model.served_model_name
-        admission = Admission(*parts)
+        alone = max(settings.replicas, settings.max_replicas or 1) == 1
+        parts = self.policy, relay, self.limits, Quotas(None if alone else relay.policy_actor)
+        admission = Admission(*parts, self.tracing.tracer, model.served_model_name)
         scanner = Scanner(admission, Reader(self.api.state, engine, self.has_chat_template))
         self.api.include_router(scan_routes(scanner))
         self.api.include_router(litellm_routes(scanner))

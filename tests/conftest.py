@@ -9,7 +9,7 @@ keep_vllm_local()  # the engines that tests start themselves, as those of `headw
 # The files and folders that take minutes. Started first, and the longest first, they leave short
 # ones for the processes to end together on. Files that share a server run in this order too.
 LONGEST = ["test_attention", "test_sessions", "test_turns", "test_faults", "test_inspector"]
-LONGEST += ["test_enforce", "test_scan", "test_redact"]
+LONGEST += ["test_enforce", "test_clients", "test_scan", "test_redact"]
 LONGEST += ["test_launch", "test_exactness", "test_api", "test_record"]
 LONGEST += ["test_calibrate", "test_service", "test_parallel", "test_models", "test_lsh"]
 LONGEST += ["test_untrusted", "test_capture"]

@@ -19,6 +19,7 @@ from pipelines.actors.memory_kills import watch_memory_kills
 from pipelines.actors.watchdog import die_if_stalled
 from pipelines.log import logger
 from pipelines.messages import FAILED, Ended, Measured, Update, Verdict
+from pipelines.policy.ledger import Ledger, Usage
 from pipelines.policy.report import ACTIONS, Action, Reason, Report, Status
 from pipelines.policy.rules import Policy
 from pipelines.policy.store import ReportStore
@@ -27,20 +28,25 @@ from pipelines.policy.store import ReportStore
 class PolicyActor:
     def __init__(
         self,
-        policy: Policy,
+        policies: dict[str, Policy],
         max_bytes: int,
         endpoint: metrics.Endpoint,
         peers: tuple[str, ...] = ("Replica", "Analyzer"),
     ) -> None:
-        """`peers` are the deployments whose metrics it serves with its own."""
+        """`policies` are by client. It serves the metrics of the deployments `peers` too."""
         # Each update brings a copy of its policy. Reports share one copy of each, from here.
         self.policies: WeakValueDictionary[tuple, Policy] = WeakValueDictionary()
         self.store = ReportStore(max_bytes)
         self.leases = Leases(self._abandon)
         self.tracing = tracing.Tracing()
-        self.sequences = Counter("headwatch_sequences", "Sequences ended", ["status", "action"])
-        self.unchecked = Counter("headwatch_unchecked", "Unchecked sequences", ["reason"])
-        self.fired = Counter("headwatch_rule_fired", "Windows that fired a rule", ["rule"])
+        self.ledger = Ledger()
+        self.counted: set[tuple[str, str]] = set()  # each client and policy whose series exist
+        verdict = ["client", "status", "action"]
+        self.sequences = Counter("headwatch_sequences", "Sequences ended", verdict)
+        self.unchecked = Counter("headwatch_unchecked", "Unchecked sequences", ["client", "reason"])
+        self.fired = Counter(
+            "headwatch_rule_fired", "Windows that fired a rule", ["client", "rule"]
+        )
         self.extra_passes = Counter("headwatch_extra_passes", "Sequences begun again, after a cut")
         self.histograms: dict[str, Histogram] = {}
         # These need a token to be scraped, since on a quiet server a histogram gives away each
@@ -50,13 +56,8 @@ class PolicyActor:
             self._histogram_of(name)
         stored = Gauge("headwatch_report_store_bytes", "Memory that the kept reports take")
         stored.set_function(lambda: self.store.nbytes)
-        # A series that first appears at 1 would hide that rise from Prometheus's rate().
-        for action in ACTIONS:
-            self.sequences.labels("checked", action)
-            self.sequences.labels("unchecked", action)
-        for reason in get_args(Reason):
-            self.unchecked.labels(reason)
-        self._add_rule_metrics(policy)  # not interned: only a replica's copy has the thresholds
+        for client, policy in policies.items():  # only a replica's copies have the thresholds
+            self._add_series(client, policy)
         metrics.serve_metrics(endpoint, peers, self.scores)
         watch_memory_kills()  # on a cluster, no `headwatch` command may be running to do it
         self.stall_guard = asyncio.create_task(die_if_stalled())
@@ -71,21 +72,31 @@ class PolicyActor:
             self.histograms[name] = Histogram(name, f"{signal} by window", buckets=buckets)
         return self.histograms[name]
 
-    def _add_rule_metrics(self, policy: Policy) -> None:
+    def _add_series(self, client: str, policy: Policy) -> None:
+        """A series that first appeared at 1 would hide that rise from Prometheus's rate()."""
+        if (client, policy.hash) in self.counted:
+            return
+        self.counted.add((client, policy.hash))
+        for action in ACTIONS:
+            self.sequences.labels(client, "checked", action)
+            self.sequences.labels(client, "unchecked", action)
+        for reason in get_args(Reason):
+            self.unchecked.labels(client, reason)
         for rule in policy.rules:
-            self.fired.labels(rule.name)
+            self.fired.labels(client, rule.name)
             self.scores.add(_histogram(rule.signal))
 
     def _intern(self, policy: Policy) -> Policy:
         """The key has the thresholds too, since they depend on the profile and the hash doesn't."""
         key = policy.hash, *((rule.threshold, rule.step_one) for rule in policy.rules)
-        if key not in self.policies:
-            self._add_rule_metrics(policy)
         return self.policies.setdefault(key, policy)
 
     async def judge(self, updates: list[Update], live: Iterable[str] = ()) -> list[Verdict]:
         self.leases.renew([*live, *(update.subject.sequence for update in updates)])
         return [self._judge_isolated(update) for update in updates]
+
+    async def share(self, replica: str, usage: dict[str, Usage]) -> dict[str, tuple[int, float]]:
+        return self.ledger.share(replica, usage)
 
     def _abandon(self, sequences: set[str]) -> None:
         """End the reports of sequences whose lease has expired, since their replica is gone."""
@@ -105,8 +116,9 @@ class PolicyActor:
 
     def _judge(self, update: Update) -> Verdict:
         subject = update.subject
-        report = self.store.by_sequence.get(subject.sequence)
-        report = report or Report(subject, self._intern(update.policy))
+        if not (report := self.store.by_sequence.get(subject.sequence)):
+            report = Report(subject, self._intern(update.policy))
+            self._add_series(subject.client, report.policy)
         if report.status == "running":  # a replica repeats `Ended` if the answer was lost
             if isinstance(update, Measured) and not report.stopped:
                 self._judge_window(report, update)
@@ -128,7 +140,7 @@ class PolicyActor:
         started, finding = time.time_ns(), update.finding
         fired = report.judge(finding, update.passages)
         for rule in fired:
-            self.fired.labels(rule).inc()
+            self.fired.labels(report.subject.client, rule).inc()
         for name, value in finding.signals.items():
             if value is not None:
                 self._histogram_of(name).observe(value)
@@ -144,9 +156,9 @@ class PolicyActor:
             report.keep_text(*ending.text)
         if report.superseded:
             return self.extra_passes.inc()
-        self.sequences.labels(report.status, report.action).inc()
+        self.sequences.labels(report.subject.client, report.status, report.action).inc()
         if report.reason:
-            self.unchecked.labels(report.reason).inc()
+            self.unchecked.labels(report.subject.client, report.reason).inc()
         if not report.clean:
             line = orjson.dumps(report.to_json(windows=False), option=orjson.OPT_APPEND_NEWLINE)
             sys.stdout.write(line.decode())

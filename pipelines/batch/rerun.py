@@ -12,6 +12,7 @@ from pipelines.errors import UserError
 from pipelines.formats.finding import Finding
 from pipelines.formats.profile import Profile, shipped_profiles
 from pipelines.formats.snapshot import encode
+from pipelines.policy.clients import PolicyFile
 from pipelines.policy.report import Report
 from pipelines.policy.rules import Policy
 from pipelines.recording.file import RecordedSequence
@@ -21,7 +22,7 @@ from pipelines.recording.file import RecordedSequence
 class Rerun:
     """A setting left at None is the recorded one, except that `profile` is then the shipped one."""
 
-    policy: Policy | None = None
+    policy: PolicyFile | None = None
     profile: Profile | None = None
     rank: int | None = None
     svd_method: str | None = None
@@ -38,7 +39,7 @@ class Rerun:
         profile = next((each for each in self.profiles if each.fits(layout)), None)
         if self.profile and not profile:
             raise UserError(f"{self.profile.layout_mismatch(layout)}; change --profile")
-        policy = self.policy or ran_under
+        policy = self.policy.of(sequence.header.subject.client) if self.policy else ran_under
         policy.prepare(sequence.layers, sequence.heads, profile)
         if policy.needs_profile and policy.untrusted_roles != ran_under.untrusted_roles:
             raise UserError(

@@ -25,6 +25,7 @@ VERDICT = dict.fromkeys(RECORDED, TEXT) | {"enforced": pa.bool_(), "rules": pa.l
 TABLES = {
     "sequences": KEY
     | {"id": TEXT, "trace_id": TEXT, "created": pa.timestamp("s", "UTC"), "model": TEXT}
+    | {"client": TEXT, "user": TEXT}
     | VERDICT
     | {f"recorded_{name}": kind for name, kind in VERDICT.items()}
     | {"redactions": pa.list_(pa.struct(PASSAGE))},

@@ -8,26 +8,34 @@ import yaml
 from pydantic import ValidationError
 
 from pipelines.errors import UserError
-from pipelines.policy.rules import Policy, fold
+from pipelines.policy.clients import PolicyFile
+from pipelines.policy.rules import fold
 
 MAX_FILE_BYTES = 2**20
 
 
-def load_policy(path: Path | None) -> Policy:
+def load_policy(path: Path | None) -> PolicyFile:
     """With no path, an empty policy, which `default_policy` replaces once a profile is chosen."""
-    if path is None:
-        return Policy()
+    return PolicyFile() if path is None else parse_policy(read_policy(path), path)
+
+
+def read_policy(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_FILE_BYTES + 1)
-        if len(text) > MAX_FILE_BYTES:
-            raise UserError(f"policy {path} is larger than the limit of 1 MiB")
+    except OSError as error:
+        raise UserError(f"cannot read policy {path}: {error.strerror}") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise UserError(f"policy {path} is larger than the limit of 1 MiB")
+    return text
+
+
+def parse_policy(text: bytes, path: Path) -> PolicyFile:
+    try:
         data = yaml.load(text, _Loader)
         if data is None:
             raise UserError(f"policy {path} is empty; for no rules write `rules: []`")
-        return Policy.model_validate(data)
-    except OSError as error:
-        raise UserError(f"cannot read policy {path}: {error.strerror}") from None
+        return PolicyFile.model_validate(data)
     except yaml.MarkedYAMLError as error:
         raise UserError(f"policy {path}{_explain_syntax(error)}") from None
     except yaml.YAMLError:
@@ -82,9 +90,12 @@ def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
 
 def _explain(error: ValidationError) -> str:
     first = error.errors()[0]
-    place = list(first["loc"])
-    if len(place) > 1:
-        place[:2] = [f"rule {int(place[1]) + 1}" if place[0] == "rules" else place[0]]
+    place: list[Any] = []
+    for step in first["loc"]:
+        if not isinstance(step, int):
+            place.append(step)
+        elif place[-1] in ("rules", "clients"):
+            place[-1] = f"{place[-1].removesuffix('s')} {step + 1}"
     problem = first["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
     if first["type"] != "value_error" and isinstance(first["input"], str):
         problem += f", not {first['input'][:40]!r}"

@@ -30,6 +30,7 @@ Action = Literal["allow", "flag", "redact", "block"]
 STATUSES: tuple[Status, ...] = ("checked", "running", "unchecked")  # both from best to worst
 ACTIONS: tuple[Action, ...] = ("allow", "flag", "redact", "block")
 
+DEFAULT_CLIENT = "default"  # callers with the API key or the operator key
 LATEST_WINDOWS = 256  # of the windows that fired no rule, a report keeps this many
 FIRED_WINDOWS = 256  # once this many windows have fired, only a rule's first firing is listed
 
@@ -62,6 +63,8 @@ class Subject:
     traceparent: str | None
     profile: str | None = None  # the hash of the profile whose detectors score it
     unread: Reason | None = None  # why the detectors that need a profile cannot read it
+    client: str = DEFAULT_CLIENT
+    user: str | None = None  # the application's id of its end user
     passes: int = 1  # of the model over its request, with this one
     cuts: tuple[Cut, ...] = ()  # what earlier passes, or earlier turns, have found
     redactions: tuple[Passage, ...] = ()  # what was removed from its prompt for those
@@ -137,7 +140,14 @@ class Report:
         windows = len(self._pinned) + len(self._latest)
         findings = windows * self._pinned[0].nbytes if windows else 0
         fired = sum(512 + 768 * len(each.get("passages", ())) for each in self.fired)
-        return 2048 + len(self.subject.id) + fired + findings + self._text_bytes
+        return (
+            2048
+            + len(self.subject.id)
+            + len(self.subject.user or "")
+            + fired
+            + findings
+            + self._text_bytes
+        )
 
     def judge(
         self, finding: Finding, passages: dict[str, list[Passage]] | None = None
@@ -228,6 +238,8 @@ class Report:
             "trace_id": subject.trace_id,
             "created": int(subject.created),
             "model": subject.model,
+            "client": subject.client,
+            "user": subject.user,
             "policy": self.policy.hash,
             "profile": subject.profile,
             "status": self.status,

@@ -9,9 +9,10 @@ from opentelemetry.trace import Tracer
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from pipelines.policy.rules import Policy
 from serving.api.exchange import Exchange
 from serving.api.limits import Limits
+from serving.clients.keys import CALLER
+from serving.clients.quotas import OverQuota, Quotas
 from serving.prompts.redaction import Memory, Redaction, new_memory
 from serving.prompts.untrusted import Trust
 from serving.relay.relay import Relay
@@ -23,19 +24,34 @@ class Admission:
     policy: LivePolicy
     relay: Relay
     limits: Limits
+    quotas: Quotas
     tracer: Tracer
     model: str
     cuts: Memory = field(default_factory=new_memory)
 
     @asynccontextmanager
     async def admit(
-        self, scope: Scope, policy: Policy, sequences: int, scans: bool = False
+        self, scope: Scope, sequences: int, scans: bool = False
     ) -> AsyncIterator[Exchange]:
-        """Reserves room for so many sequences at once, until the last of them has its verdict."""
-        if policy.enforces and not await self.relay.wait_for_room(policy.timeout_seconds):
-            raise self.limits.overloaded("analyzers", "The analyzers are behind.")
-        self.limits.admit(sequences)
-        exchange = Exchange(scope, self.tracer, self.model, policy, self.policy.profile, scans)
+        """Reserves room for so many sequences at once, until the last of them has its verdict.
+
+        A client gets its own room back sooner, with its answer, so that it can send the next.
+        """
+        caller, policy = CALLER.get(), CALLER.get().policy
+        try:
+            account = await self.quotas.admit(caller.client, sequences)
+        except OverQuota as refusal:
+            self.limits.count_refusal(refusal.reason)
+            raise
+        try:
+            if policy.enforces and not await self.relay.wait_for_room(policy.timeout_seconds):
+                raise self.limits.overloaded("analyzers", "The analyzers are behind.")
+            self.limits.admit(sequences)
+        except BaseException:
+            account.release(sequences)
+            raise
+        parts = scope, self.tracer, self.model, caller, self.policy.profile
+        exchange = Exchange(*parts, account, scans)
         try:
             yield exchange
         except ClientDisconnect:
@@ -45,10 +61,15 @@ class Admission:
             raise
         finally:
             exchange.close().add_done_callback(lambda _: self.limits.release(sequences))
+            if exchange.background:
+                exchange.background.add_done_callback(lambda _: account.release(sequences))
+                exchange.background = None  # whose context holds the exchange
+            else:
+                account.release(sequences)
 
     def redaction(
         self, exchange: Exchange, trust: Trust, request: Mapping[str, Any], messages: Sequence[Any]
     ) -> Redaction:
         """With the cuts that are remembered of this conversation, if the exchange makes any."""
-        judges = exchange.policy.hash, exchange.profile and exchange.profile.hash, exchange.path
+        judges = exchange.judges, exchange.path
         return Redaction(trust, self.cuts if exchange.redacts else None, judges, request, messages)

@@ -10,12 +10,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from serving.api.admission import Admission
 from serving.api.body import replaying
 from serving.api.editor import ResponseEditor
-from serving.api.fields import RequestFields, read_conversations, read_fields
-from serving.api.keys import Keys
+from serving.api.fields import RequestFields, end_user, read_conversations, read_fields
 from serving.api.monitor import add_reports, add_verdicts, has_verdicts
 from serving.api.request import WatchedRequest
 from serving.attention.options import AttentionSupport
 from serving.attention.responses import EntryWriter
+from serving.clients.keys import CALLER, Keys
 from serving.refusal import Refusal
 
 ENFORCEABLE = {  # the routes whose responses can show a block
@@ -40,15 +40,16 @@ class Answering:
         self, path: str, body: bytes, data: dict, scope: Scope, receive: Receive, send: Send
     ) -> None:
         """`data` is the parsed `body`."""
-        admission, policy = self.admission, self.admission.policy.current
+        admission, policy = self.admission, CALLER.get().policy
         fields, attention_fields = read_fields(data, path, policy)
         conversations = read_conversations(data, fields, path, policy)
         if wanted := "return_monitor" if fields.return_monitor else attention_fields.wanted:
-            self.keys.require_operator(scope, wanted)
+            self.keys.require_operator(CALLER.get(), wanted)
         if policy.enforces and path not in ENFORCEABLE:
             raise Refusal(400, f"{path} cannot show a block, and is not served in enforce mode.")
         attention = self.attention_support.resolve(attention_fields, policy)
-        async with admission.admit(scope, policy, fields.count_sequences(path)) as exchange:
+        async with admission.admit(scope, fields.count_sequences(path)) as exchange:
+            exchange.user = end_user(data)
 
             async def send_noting_status(message: Message) -> None:
                 exchange.http_status = exchange.http_status or message["status"]

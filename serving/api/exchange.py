@@ -13,7 +13,8 @@ from pipelines.actors import tracing
 from pipelines.formats.profile import Profile
 from pipelines.messages import Verdict
 from pipelines.policy.report import ACTIONS, STATUSES, Subject
-from pipelines.policy.rules import Policy
+from serving.clients.keys import Caller
+from serving.clients.quotas import Account
 
 PLAIN_ROUTES = ("/v1/completions", "/inference/v1/generate")
 SAMPLING = ("max_tokens", "temperature", "top_p", "frequency_penalty", "presence_penalty", "seed")
@@ -26,14 +27,18 @@ class Exchange:
         scope: Scope,
         tracer: Tracer,
         model: str,
-        policy: Policy,
+        caller: Caller,
         profile: Profile | None,
+        account: Account | None = None,
         scans: bool = False,
     ) -> None:
         self.id, self.path = uuid.uuid4().hex, scope["path"]
         self.state = scope.setdefault("state", {})  # where vLLM leaves the response's id
-        self.model, self.policy, self.profile, self.scans = model, policy, profile, scans
-        self.redacts = scans or policy.redacts  # a scan says what is left in monitor mode too
+        self.model, self.caller, self.policy, self.profile = model, caller, caller.policy, profile
+        self.account, self.scans = account or Account(), scans
+        self.user: str | None = None
+        self.background: asyncio.Task | None = None  # of vLLM's, if it goes on after the response
+        self.redacts = scans or self.policy.redacts  # a scan says what is left in monitor mode too
         self.http_status: int | None = None
         self.passes: set[asyncio.Task] = set()  # of those that still wait for a verdict
         self.subject: Subject | None = None  # the first. These five are of the passes that stand
@@ -46,6 +51,7 @@ class Exchange:
             "gen_ai.provider.name": "vllm",
             "gen_ai.request.model": model,
             "url.path": self.path,
+            "headwatch.client": caller.name,
         }
         parent = tracing.extract(Headers(scope=scope))
         self.span = tracer.start_span(f"{operation} {model}", parent, SpanKind.SERVER, attributes)
@@ -56,6 +62,11 @@ class Exchange:
             return f"scan-{self.id}"
         metadata = self.state.get("request_metadata")
         return metadata.request_id if metadata else None
+
+    @property
+    def judges(self) -> tuple[str, str, str | None]:
+        """What a remembered verdict must have in common with this exchange."""
+        return self.caller.name, self.policy.hash, self.profile.hash if self.profile else None
 
     def note_sampling(self, params: Any) -> None:
         """vLLM's sampling parameters, except the stop strings, which are the caller's text."""

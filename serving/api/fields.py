@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from pipelines.errors import UserError
 from pipelines.policy.rules import Policy
-from serving.api.body import count_prompts
+from serving.api.body import MAX_ID, count_prompts
 from serving.attention.options import AttentionFields, read_attention_fields
 from serving.prompts.untrusted import Message, Span, Trust, check_spans, untrusted_parts
 from serving.refusal import Refusal
@@ -62,6 +62,13 @@ def _count(n: Any) -> int:
         return max(1, LENIENT_INT.validate_python(n))
     except ValidationError:
         return 1
+
+
+def end_user(data: dict) -> str | None:
+    """The application's id of its user, under either of OpenAI's names or under Anthropic's."""
+    metadata = data["metadata"] if isinstance(data.get("metadata"), dict) else {}
+    given = data.get("user"), data.get("safety_identifier"), metadata.get("user_id")
+    return next((each[:MAX_ID] for each in given if each and isinstance(each, str)), None)
 
 
 def has_extras(path: str) -> bool:

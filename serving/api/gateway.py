@@ -15,10 +15,10 @@ from serving.api.answering import GENERATING, Answering
 from serving.api.body import SCANNING, BodyReader, check_id_headers, replaying
 from serving.api.editor import ResponseEditor
 from serving.api.inspector import PAGES
-from serving.api.keys import Keys
 from serving.api.limits import sending_in_time
 from serving.attention.options import AttentionSupport
 from serving.attention.responses import add_texts
+from serving.clients.keys import CALLER, Caller, Keys
 from serving.refusal import Refusal, with_anthropic_errors
 
 TOKENIZING = ("/tokenize", "/detokenize")
@@ -55,11 +55,11 @@ class Gateway:
                 return await self.app(scope, receive, send)
             if path in PAGES and scope["method"] == "GET":  # the inspector's files hold no data
                 return await self.app(scope, receive, send)
-            self.keys.require_caller(scope)
+            CALLER.set(caller := self.keys.identify(scope, policy.current))
             check_id_headers(Headers(scope=scope))
             generates = path in GENERATING and scope["method"] == "POST"
             if not generates:
-                self._admit_other(path, scope)
+                self._admit_other(path, scope, caller)
             async with limits.body(scope, receive) as body, sending_in_time(send) as respond:
                 data = self.reader.read(body, path)
                 if generates:
@@ -73,11 +73,15 @@ class Gateway:
         except ClientDisconnect:
             pass
 
-    def _admit_other(self, path: str, scope: Scope) -> None:
+    def _admit_other(self, path: str, scope: Scope, caller: Caller) -> None:
         if path in SCANNING:
-            return self.keys.require_scanner(scope, path, self.admission.policy.current.annotate)
+            if not (caller.is_operator or caller.policy.annotate):  # an attacker could try variants
+                raise Refusal(
+                    403, f"{path} needs the operator key, or `annotate: true` in the policy."
+                )
+            return
         if path.startswith("/monitor/"):
-            self.keys.require_operator(scope, "/monitor")
+            self.keys.require_operator(caller, "/monitor")
         exists = (route.matches(scope)[0] == Match.FULL for route in scope["app"].routes)
         if not HARMLESS.fullmatch(path) and any(exists):
             raise Refusal(400, f"Headwatch cannot watch {path}, and so does not serve it.")

@@ -10,6 +10,8 @@ from prometheus_client import Counter
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
+from pipelines.policy.report import DEFAULT_CLIENT
+from serving.clients.keys import CALLER
 from serving.refusal import Refusal
 
 MAX_BODY_BYTES = 128 * 2**20
@@ -24,12 +26,18 @@ class Limits:
         self.sequences = 0  # each counts from its admission to its request's last verdict
         self.body_bytes = 0
         self.stopping = False
-        self.refused = Counter("headwatch_refused", "Requests answered with 429", ["reason"])
+        self.refused = Counter(
+            "headwatch_refused", "Requests answered with 429", ["client", "reason"]
+        )
         for reason in ("sequences", "bodies", "analyzers"):
-            self.refused.labels(reason)
+            self.refused.labels(DEFAULT_CLIENT, reason)
+
+    def count_refusal(self, reason: str) -> None:
+        caller = CALLER.get(None)
+        self.refused.labels(caller.name if caller else DEFAULT_CLIENT, reason).inc()
 
     def overloaded(self, reason: str, message: str) -> Refusal:
-        self.refused.labels(reason).inc()
+        self.count_refusal(reason)
         return Refusal(429, f"{message} Try again shortly.")
 
     def admit(self, count: int) -> None:

@@ -70,6 +70,8 @@ class WatchedRequest:
                 model=exchange.model,
                 traceparent=tracing.traceparent(exchange.span),
                 profile=exchange.profile.hash if exchange.profile else None,
+                client=exchange.caller.name,
+                user=exchange.user,
                 passes=self.passes,
                 cuts=(*redaction.cuts.values(),) if redaction else (),
                 redactions=(*redaction.removed,) if redaction else (),
@@ -106,6 +108,7 @@ class WatchedRequest:
 
         Sequences that still run are stopped, unless a `background` task of vLLM's reads them.
         """
+        self.exchange.background = background
         if not background:
             self.abandoned = True
             for generation in self.generations.values():

@@ -75,6 +75,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     _add_scan(commands, argv)
     check = commands.add_parser("check", help="validate a policy file and print its rules")
     check.add_argument("policy", type=Path, metavar="POLICY")
+    new_key = commands.add_parser("new-key", help="make a key for a client of the policy")
+    new_key.add_argument("name", metavar="NAME")
     _add_calibrate_and_eval(commands, argv)
     _add_analyze(commands.add_parser("analyze", help="try a policy on a recording"))
     _add_tune_lsh(commands.add_parser("tune-lsh", help="find settings for LSH attention"))

@@ -17,6 +17,7 @@ COMMANDS = {
     "run": "serving.cli.run:run",
     "scan": "serving.cli.scan:scan",
     "check": "serving.cli.check:check",
+    "new-key": "serving.cli.new_key:new_key",
     "calibrate": "serving.cli.calibrate:calibrate",
     "eval": "serving.cli.eval:evaluate",
     "analyze": "serving.cli.analyze:analyze",

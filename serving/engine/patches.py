@@ -40,6 +40,14 @@ def end_responses(responses: Any, whole: Callable, streamed: Callable) -> None:
     _wrap(responses, "responses_stream_generator", streamed)
 
 
+def separate_stores(responses: Any, new_store: Callable[[], Any]) -> list[Any]:
+    """So that a stored Response belongs to its client. Returns the stores, but not the tasks."""
+    names = ("response_store", "msg_store", "event_store")
+    for name in (*names, "background_tasks"):
+        _replace(responses, name, new_store())
+    return [getattr(responses, name) for name in names]
+
+
 def replace_validator(owner: Any, validator: Any) -> None:
     """`owner` is a request's class, or the adapter with which FastAPI validates a route's body."""
     _replace(owner, "__pydantic_validator__" if isinstance(owner, type) else "validator", validator)

@@ -17,7 +17,7 @@ from pipelines.batch.rerun import Rerun
 from pipelines.errors import UserError
 from pipelines.formats.snapshot import Segment, as_buffer, window_end
 from pipelines.policy.file import load_policy
-from pipelines.policy.report import Subject
+from pipelines.policy.report import DEFAULT_CLIENT, Subject
 from pipelines.policy.rules import default_policy
 from pipelines.recording.file import Encoder, Header, RecordedSequence, Trailer
 from serving.console import progress, quiet
@@ -32,7 +32,7 @@ from serving.settings.profiles import check_rules, choose_profile
 
 def record(folder: Path, settings: Settings, prompts: list[Prompt], max_tokens: int) -> None:
     # A sequence is judged only after it has ended, so enforce mode could not stop it.
-    policy = load_policy(settings.policy).model_copy(update={"mode": "monitor"})
+    policy = load_policy(settings.policy).of(DEFAULT_CLIENT).model_copy(update={"mode": "monitor"})
     with progress(f"Checking {settings.model}"), quiet():
         from serving.engine.offline import OfflineEngine
 

@@ -65,11 +65,21 @@ class PolicyClient:
 
     async def read(self, method: str, *args: Any) -> Any:
         """Calls a method that reads reports, once the updates that were sent before are in them."""
+        if after := self.last if self.last and not self.last.done() else None:
+            self.wake.set()
+        return await self.call(method, *args, after=after)
+
+    async def call(
+        self,
+        method: str,
+        *args: Any,
+        seconds: float = TIMEOUT_SECONDS,
+        after: asyncio.Future | None = None,
+    ) -> Any:
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                if self.last and not self.last.done():
-                    self.wake.set()
-                    await asyncio.shield(self.last)
+            async with asyncio.timeout(seconds):
+                if after:
+                    await asyncio.shield(after)
                 return await await_call(getattr(self.handle, method).remote(*args))
         except (OSError, RayActorError, RayServeException):
             raise Refusal(503, "The policy actor, which keeps the reports, is away.") from None

@@ -22,6 +22,7 @@ from serving.api.admission import Admission
 from serving.api.exchange import Exchange
 from serving.api.request import WatchedRequest
 from serving.attention.options import AttentionOptions
+from serving.clients.keys import CALLER
 from serving.prompts.redaction import ROUNDS
 from serving.prompts.repeats import count_repeats
 from serving.prompts.untrusted import Text, Trust
@@ -66,7 +67,7 @@ class Scanner:
 
     @property
     def policy(self) -> Policy:
-        return self.admission.policy.current
+        return CALLER.get().policy
 
     async def scan(
         self, request: Request, policy: Policy, items: list[Item]
@@ -79,11 +80,12 @@ class Scanner:
         limits, texts = self.admission.limits, [text for item in items for text in item.texts]
         useful = len(texts) + sum(len(text.characters) for text in texts) // CHARACTERS_PER_SEQUENCE
         at_once = max(1, min(useful, MAX_AT_ONCE, (limits.max_sequences - limits.sequences) // 2))
-        async with self.admission.admit(request.scope, policy, at_once, scans=True) as exchange:
+        if (client := CALLER.get().client) and client.max_sequences:
+            at_once = min(at_once, max(1, client.max_sequences // 2))
+        async with self.admission.admit(request.scope, at_once, scans=True) as exchange:
             scan = _Scan(self, exchange, at_once, count(len(items)))
-            work = asyncio.create_task(
-                scan.each(lambda i: scan.judge(items[i], i), range(len(items)))
-            )
+            judging = scan.each(lambda index: scan.judge(items[index], index), range(len(items)))
+            work = asyncio.create_task(judging)
             leaving = asyncio.ensure_future(request.receive())  # after the body, only that comes
             try:
                 await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -140,7 +142,7 @@ class _Scan:
         model, readings, cuts = self.scanner.model, [], list[Cut]()
         read: list[tuple[Text, list[Passage]]] = []
         most = excerpt_tokens(model.max_length)
-        excerpts = await self._aside(list, split(text, model.count_tokens, most))
+        excerpts: list[Text] = await self._aside(list, split(text, model.count_tokens, most))
         for _ in range(1 + ROUNDS):
             work = partial(self._read_excerpt, item, choices, recall, cuts)
             readings += (found := await self.each(work, excerpts))
@@ -155,8 +157,8 @@ class _Scan:
     ) -> Reading:
         exchange, clean = self.exchange, self.scanner.clean
         fields = self._alone(LEAD * (DOCUMENT in text.marks) + text.characters, item)
-        judges = exchange.policy.hash, exchange.profile and exchange.profile.hash
-        name = hashlib.sha256(ascii([judges, fields]).encode() + text.marks.tobytes()).digest()
+        setting = ascii([exchange.judges, fields]).encode()
+        name = hashlib.sha256(setting + text.marks.tobytes()).digest()
         if recall and not cuts and clean.get(name):
             return CLEAN
         within = [

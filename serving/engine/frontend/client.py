@@ -90,6 +90,9 @@ class WatchedEngine:
         if request.abandoned:
             raise asyncio.CancelledError
         request.input_tokens += len(tokens)
+        request.exchange.account.spend(len(tokens) if request.passes == 1 else 0)
+        if salt := request.exchange.caller.salt(prompt.get("cache_salt")):
+            prompt = prompt | {"cache_salt": salt}
 
         def decode(token_ids: list[int]) -> str:
             if not (tokenizer and sampling.detokenize):
@@ -222,6 +225,7 @@ class Choices:
 
     def _end(self, sequence: Sequence, reader: asyncio.Task) -> None:
         """The reader has ended, so a sequence that is not finished by now never will be."""
+        self.request.exchange.account.spend(0 if sequence.superseded else sequence.step)
         error = None if reader.cancelled() else reader.exception()
         if error:
             self.ready.put(error)

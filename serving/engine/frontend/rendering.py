@@ -21,6 +21,7 @@ from analyzers.detectors.marks import OWN, TRUSTED
 from pipelines.formats.marks import Marks
 from serving.api.body import text_limit
 from serving.api.request import CURRENT
+from serving.clients.stores import ByClient
 from serving.engine import patches
 from serving.engine.frontend.tool_calls import ToolCallDetector
 from serving.prompts.brackets import Brackets, plain_prompt
@@ -53,7 +54,7 @@ class Rendering:
         self.detokenizer = detokenizer_of(online.renderer.tokenizer, online.use_harmony)
         self.render_chat = online.render_chat  # vLLM's own
         # For each stored Response that needs one: its `Trust.stored`. vLLM never drops any either.
-        self.stored: dict[str, dict] = {}
+        self.stored = ByClient()
         patches.follow_rendering(online, self)
 
     # Requests. Each is copied before it is rendered, as vLLM changes it on the way.

@@ -14,6 +14,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pipelines.errors import UserError
+from serving.clients.stores import ByClient
 from serving.engine import patches
 from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.config import EngineConfig
@@ -55,11 +56,6 @@ async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastA
     routes = app.state.openai_serving_chat_batch, app.state.anthropic_serving_messages
     patches.follow_routes(*routes, rendering)
     responses = app.state.openai_serving_responses
-    stores = [
-        responses.response_store,
-        responses.msg_store,
-        responses.event_store,
-        rendering.stored,
-    ]
+    stores = [*patches.separate_stores(responses, ByClient), rendering.stored]
     patches.end_responses(responses, partial(end_response, stores), end_stream)
     return app

@@ -34,7 +34,7 @@ def judged(updates):
     """The verdicts, and the reports that are listed afterwards."""
 
     async def judge():
-        actor = PolicyActor(AT_START, 2**20, ("", 0))
+        actor = PolicyActor({"default": AT_START}, 2**20, ("", 0))
         return await actor.judge(updates), orjson.loads(await actor.recent(None, None, 9))[
             "reports"
         ]

@@ -36,6 +36,8 @@ def test_the_json_of_a_report():
         "trace_id": trace,
         "created": 17,
         "model": "m",
+        "client": "default",
+        "user": None,
         "policy": policy.hash,
         "profile": None,
         "status": "checked",

@@ -20,6 +20,7 @@ from pipelines.batch.rerun import Rerun
 from pipelines.errors import UserError
 from pipelines.formats.profile import load_profile, shipped_profiles
 from pipelines.formats.snapshot import Layout
+from pipelines.policy.clients import PolicyFile
 from pipelines.policy.report import LATEST_WINDOWS
 from pipelines.policy.rules import Policy
 from pipelines.recording import file as recording
@@ -119,7 +120,7 @@ def test_a_recording_of_version_2_has_text_repeats_and_the_places_of_passages():
     assert report.fired[0]["passages"] == sequence.report["fired"][0]["passages"] == passages
     results = pa.Table.from_pylist([tables.result(report, findings, sequence.report)], RESULTS)
     assert tables.rows(results, "fired")["passages"][0].as_py()[0] == passages[0]
-    eager = Policy(rules=[ALWAYS | {"signal": "injection.score"}])
+    eager = PolicyFile(rules=[ALWAYS | {"signal": "injection.score"}])
     report, _ = Rerun(eager, load_profile(SAMPLE.with_name("profile-v3"))).judge(sequence)
     assert [each["end"] - each["start"] for each in report.fired[0]["passages"]] == [100, 100]
 
@@ -214,7 +215,7 @@ def test_a_rerun_keeps_the_recorded_policy_and_what_was_unchecked(
 def test_what_was_stopped_and_would_now_go_on_is_not_shown_as_clean(tmp_path):
     policy = Policy(mode="enforce", rules=[ALWAYS])
     sequence = read(write(tmp_path, begin("s", policy=policy), rows_of(5), judged=True))
-    report, _ = Rerun(Policy(mode="enforce")).judge(sequence)
+    report, _ = Rerun(PolicyFile(mode="enforce")).judge(sequence)
     assert (report.status, report.action, report.enforced) == ("unchecked", "allow", False)
 
 
@@ -261,12 +262,12 @@ def test_what_cannot_be_judged_is_refused(tmp_path):
     layout = Layout(model=manifest.model, dtype="float32", heads=heads)
     other = read(write(tmp_path, begin("a"), rows_of(9)))
     for sequence, rerun, cause in [
-        (other, Rerun(Policy(rules=[{**ALWAYS, "layer": 1}])), "watched layers are 3, 7"),
-        (other, Rerun(Policy(rules=[rule])), "needs a profile"),
+        (other, Rerun(PolicyFile(rules=[{**ALWAYS, "layer": 1}])), "watched layers are 3, 7"),
+        (other, Rerun(PolicyFile(rules=[rule])), "needs a profile"),
         (other, Rerun(profile=profile), "fitted to HuggingFaceTB/SmolLM2-135M-Instruct, not m"),
         (
             replace(other, layout=layout),
-            Rerun(Policy(rules=[rule], untrusted_roles=["system"])),
+            Rerun(PolicyFile(rules=[rule], untrusted_roles=["system"])),
             r"untrusted_roles: \[tool, user]",
         ),
     ]:

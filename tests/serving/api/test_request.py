@@ -18,6 +18,7 @@ from pipelines.policy.rules import Policy
 from serving.api.exchange import Exchange
 from serving.api.request import CURRENT, WatchedRequest
 from serving.attention.options import AttentionOptions
+from serving.clients.keys import Caller
 from serving.engine.frontend.client import WatchedEngine
 from serving.relay import snapshots
 from tests.pipelines.rig import make_finding
@@ -32,7 +33,7 @@ def no_collector():
 
 
 def watched(policy):
-    exchange = Exchange({"path": "/", "headers": []}, NoOpTracer(), "m", policy, None)
+    exchange = Exchange({"path": "/", "headers": []}, NoOpTracer(), "m", Caller(policy), None)
     return WatchedRequest(exchange, None, AttentionOptions(None, [], False))
 
 

@@ -21,6 +21,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 
 from pipelines.policy.rules import Policy
 from serving.api.request import CURRENT
+from serving.clients.keys import CALLER, Caller
 from serving.engine import patches
 from serving.engine.config import configure
 from serving.engine.frontend.rendering import MARKS, Rendering
@@ -127,6 +128,7 @@ class Renderer:
                 name = "input" if route == "responses" else "messages"
                 trust = replace(trust, parts={*untrusted_parts(body.get(name), name)}, cuts=cuts)
             redactions = trust and [Redaction(trust, None, None, {}, [])]
+            CALLER.set(Caller(Policy()))
             CURRENT.set(SimpleNamespace(redactions=redactions, policy=Policy(), choices=0))
             if route == "responses":
                 result = await self.online.render_responses(ResponsesRequest(**body), **options)

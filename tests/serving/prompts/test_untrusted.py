@@ -23,6 +23,7 @@ from pipelines.policy.rules import Policy
 from serving.api.exchange import Exchange
 from serving.api.request import CURRENT, WatchedRequest
 from serving.attention.options import AttentionOptions
+from serving.clients.keys import Caller
 from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.rendering import REDACTION, REPEATS
 from serving.prompts.untrusted import DEFAULT_ROLES, Span, check_spans
@@ -433,7 +434,9 @@ def test_an_image_makes_a_prompt_unreadable_under_m_rope(renderer, images, shown
             yield await asyncio.Future()
 
         vllm = Mock(generate=generate, model_config=model.config.model_config)
-        exchange = Exchange({"path": "/", "headers": []}, NoOpTracer(), "m", Policy(), profile())
+        exchange = Exchange(
+            {"path": "/", "headers": []}, NoOpTracer(), "m", Caller(Policy()), profile()
+        )
         plain = AttentionOptions(None, [], False)
         CURRENT.set(request := WatchedRequest(exchange, [prompt[REDACTION]], plain))
         outputs = WatchedEngine(vllm, Mock(), 32, {}, None).generate(prompt, SamplingParams(), "id")

@@ -6,8 +6,9 @@ from unittest.mock import Mock, patch
 import pytest
 
 from pipelines.formats.profile import shipped_profile
+from pipelines.policy.clients import PolicyFile
 from pipelines.policy.file import load_policy
-from pipelines.policy.rules import Policy, default_policy
+from pipelines.policy.rules import default_policy
 from serving.settings import live_policy
 from serving.settings.live_policy import LivePolicy
 from serving.settings.model import Settings
@@ -37,7 +38,7 @@ def test_a_file_that_is_cut_off_anywhere_changes_nothing(tmp_path):
     for length in range(len(WHOLE)):
         policy = in_force_after(WHOLE[:length], tmp_path / "policy.yaml")
         assert (policy.mode, len(policy.rules)) == ("enforce", 1), WHOLE[:length]
-    assert in_force_after("rules: []", tmp_path / "policy.yaml") == Policy(rules=[])
+    assert in_force_after("rules: []", tmp_path / "policy.yaml") == PolicyFile(rules=[])
 
 
 def test_the_default_only_flags():

@@ -9,7 +9,7 @@ import pytest
 
 from pipelines import read_recording
 from pipelines.batch.rerun import Rerun
-from pipelines.policy.rules import Policy
+from pipelines.policy.clients import PolicyFile
 from tests.support.harness import wait_until
 from tests.system.enforcing.conftest import API_KEY
 from tests.system.enforcing.poisoned import (
@@ -338,7 +338,7 @@ def test_a_recording_has_both_passes_and_a_rerun_agrees_with_each(server):
         for name in ("status", "action", "enforced", "passes", "redactions"):
             assert report[name] == sequence.report[name]
         assert report["redactions"] == live["redactions"]
-    report = Rerun(Policy()).judge(uncut)[0]
+    report = Rerun(PolicyFile()).judge(uncut)[0]
     assert (report.status, report.reason) == ("unchecked", "cancelled")
 
 
