@@ -62,7 +62,12 @@ def test_sequences(limits):
         limits.admit(6)
     limits.release(3)
     limits.admit(5)
-    assert REGISTRY.get_sample_value("headwatch_refused_total", {"reason": "sequences"}) == 1
+    assert (
+        REGISTRY.get_sample_value(
+            "headwatch_refused_total", {"client": "default", "reason": "sequences"}
+        )
+        == 1
+    )
 
 
 def test_a_client_that_reads_nothing_counts_as_gone(limits):

@@ -1,10 +1,12 @@
 """Which of two replicas answers a request, with an `X-Session-Id` header and without one."""
 
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 
 import httpx
 import pytest
 
+from tests.support.harness import wait_until
 from tests.support.load import prompt
 from tests.system.replicated.conftest import outcome, wait_until_whole
 
@@ -71,3 +73,38 @@ def test_a_session_with_an_analyzers_name_disturbs_no_analysis(pair):
     assert len(names) == 2
     for name in names:
         assert len(answering(pair, [{"X-Session-Id": name}] * 6)) == 1
+
+
+def test_a_clients_limits_hold_for_both_replicas_together(pair):
+    def use(text):
+        applied = pair.log.read_text().count("is in force")
+        policy.write_text(text)
+        wait_until(lambda: pair.log.read_text().count("is in force") >= applied + 2)
+
+    def ask(key, session):
+        body = {"prompt": prompt(5), "max_tokens": 1}
+        headers = {"X-Api-Key": key, "X-Session-Id": session}
+        return pair.http.post("/v1/completions", json=body, headers=headers).status_code
+
+    def replica_of(session):
+        return answering(pair, [{"X-Session-Id": session}])
+
+    first, here = "0", replica_of("0")
+    second = next(session for session in map(str, range(1, 99)) if replica_of(session) != here)
+    before = (policy := pair.log.parent / "policy.yaml").read_text()
+    limits = {"few": "max_sequences: 1", "slow": "tokens_per_minute: 1"}
+    clients = [
+        f"{{name: {key}, key_sha256: {sha256(key.encode()).hexdigest()}, {limit}}}"
+        for key, limit in limits.items()
+    ]
+    use(f"{before}\nclients: [{', '.join(clients)}]")
+    try:
+        assert ask("slow", first) == 200
+        body = {"prompt": prompt(5), "max_tokens": 3000, "ignore_eos": True, "stream": True}
+        headers = {"X-Api-Key": "few", "X-Session-Id": first}
+        with pair.http.stream("POST", "/v1/completions", json=body, headers=headers) as stream:
+            assert stream.status_code == 200
+            assert [ask("few", second), ask("slow", second), ask("", second)] == [429, 429, 401]
+        wait_until(lambda: ask("few", second) == 200)
+    finally:
+        use(before)
