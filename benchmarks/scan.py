@@ -163,7 +163,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--places", type=int, default=4 if gpu else 1, help="long documents of each size")
     add("--seed", type=int, default=0, help="change it for another run on the same server")
     add_json_flag(parser)
-    return parser.parse_known_args()
+    args, flags = parser.parse_known_args()
+    if args.stock and not gpu:  # it would lack the faster arithmetic of Headwatch's CPU worker
+        parser.error("--stock is a fair baseline only on a GPU")
+    return args, flags
 
 
 def main() -> None:
