@@ -106,8 +106,7 @@ def application(
     feedback = settings.feedback_url
     reader = feedback and deployment("Feedback", FeedbackReader, 0, {}).bind(feedback)
     peers = ("Replica", "Analyzer", *["Feedback"] * bool(feedback))
-    tokens = settings.scrape_tokens if policy.clients is None else settings.scrape_tokens or ()
-    endpoint = Endpoint(settings.host, settings.metrics_port, tokens)
+    endpoint = Endpoint(settings.host, settings.metrics_port, settings.scrape_tokens)
     policy_arguments = policy.policies, settings.report_bytes, endpoint, peers
     policy_actor = deployment("Policy", PolicyActor, 0, {}).bind(*policy_arguments)
     # HAProxy chooses the replica itself (`HAPROXY_BALANCE`), and Serve then refuses a router.

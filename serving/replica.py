@@ -98,7 +98,8 @@ class Replica:
         profile = usable_profile(settings, profile, mismatch)
         policy = policy if settings.policy else PolicyFile(rules=default_policy(profile).rules)
         watched = self.config.layers, self.config.heads
-        self.policy = LivePolicy(policy, settings.policy, *watched, profile, edit_key)
+        keyless = not (settings.api_key or settings.operator_key)
+        self.policy = LivePolicy(policy, settings.policy, *watched, profile, edit_key, keyless)
         self.rules = explain_rules(settings, self.policy.current, profile)
         if not working_folder:  # on a cluster, where no command may be there to print them
             logger.warning("%s", self.rules)
@@ -175,7 +176,7 @@ class Replica:
             "attention_tokens": self.settings.offers_attention_tokens,
             "policy": policy.hash,
             "profile": profile and profile.hash,
-            "rules": [rule.name for rule in policy.rules],
+            "rules": [*{rule.name: 0 for each in policy.policies.values() for rule in each.rules}],
             "routes": sorted({getattr(route, "path", "") for route in self.api.routes}),
         }
 

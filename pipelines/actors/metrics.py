@@ -6,7 +6,7 @@ Ray's own exporter would rename these metrics (`ray_headwatch_...`, `ray_vllm_..
 import asyncio
 import errno
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,17 +42,23 @@ def collect(**labels: str) -> list[Metric]:
 class Endpoint(NamedTuple):
     host: str
     port: int
-    tokens: tuple[SecretStr, ...] | None = None  # a scrape of scores needs one; None: no check
+    tokens: tuple[SecretStr, ...] | None = None  # a scrape of scores needs one; None: no key is set
 
 
-def serve_metrics(endpoint: Endpoint, deployments: tuple[str, ...], scores: Container[str]) -> None:
+def serve_metrics(
+    endpoint: Endpoint,
+    deployments: tuple[str, ...],
+    scores: Container[str],
+    has_clients: Callable[[], bool],
+) -> None:
     """`scores` names the metrics that need a token. The caller may add to it later."""
     handles = [handle_of(name) for name in deployments]
     loop = asyncio.get_running_loop()
 
     def app(environ: dict[str, Any], respond: Any) -> Any:
         token = bearer_token(environ.get("HTTP_AUTHORIZATION", ""))
-        allowed = endpoint.tokens is None or matches_any_key(token, endpoint.tokens)
+        keyless = endpoint.tokens is None and not has_clients()
+        allowed = keyless or matches_any_key(token, endpoint.tokens or ())
         registry = CollectorRegistry()
         registry.register(_Scrape(handles, loop, hidden=() if allowed else scores))
         return prometheus_client.make_wsgi_app(registry)(environ, respond)

@@ -20,7 +20,7 @@ from pipelines.actors.watchdog import die_if_stalled
 from pipelines.log import logger
 from pipelines.messages import FAILED, Ended, Measured, Update, Verdict
 from pipelines.policy.ledger import Ledger, Usage
-from pipelines.policy.report import ACTIONS, Action, Reason, Report, Status
+from pipelines.policy.report import ACTIONS, DEFAULT_CLIENT, Action, Reason, Report, Status
 from pipelines.policy.rules import Policy
 from pipelines.policy.store import ReportStore
 
@@ -40,6 +40,7 @@ class PolicyActor:
         self.leases = Leases(self._abandon)
         self.tracing = tracing.Tracing()
         self.ledger = Ledger()
+        self.has_clients = False  # whether any has called. An edit of the policy can add the first
         self.counted: set[tuple[str, str]] = set()  # each client and policy whose series exist
         verdict = ["client", "status", "action"]
         self.sequences = Counter("headwatch_sequences", "Sequences ended", verdict)
@@ -58,7 +59,7 @@ class PolicyActor:
         stored.set_function(lambda: self.store.nbytes)
         for client, policy in policies.items():  # only a replica's copies have the thresholds
             self._add_series(client, policy)
-        metrics.serve_metrics(endpoint, peers, self.scores)
+        metrics.serve_metrics(endpoint, peers, self.scores, lambda: self.has_clients)
         watch_memory_kills()  # on a cluster, no `headwatch` command may be running to do it
         self.stall_guard = asyncio.create_task(die_if_stalled())
 
@@ -77,6 +78,7 @@ class PolicyActor:
         if (client, policy.hash) in self.counted:
             return
         self.counted.add((client, policy.hash))
+        self.has_clients |= client != DEFAULT_CLIENT
         for action in ACTIONS:
             self.sequences.labels(client, "checked", action)
             self.sequences.labels(client, "unchecked", action)

@@ -39,7 +39,10 @@ class Client(Policy, frozen=True):
 
 
 class PolicyFile(Policy, frozen=True):
-    clients: tuple[Client, ...] | None = None  # unless None, every caller needs a key
+    # Unless None, every caller needs a key. `anyone` says the same as leaving it out.
+    clients: Annotated[
+        tuple[Client, ...] | None, BeforeValidator(lambda it: None if fold(it) == "anyone" else it)
+    ] = None
 
     @model_validator(mode="before")
     @classmethod

@@ -12,7 +12,7 @@ from starlette.types import Scope
 from serving.api.exchange import Exchange
 from serving.api.limits import Limits
 from serving.clients.keys import CALLER
-from serving.clients.quotas import OverQuota, Quotas
+from serving.clients.quotas import Quotas
 from serving.prompts.redaction import Memory, Redaction, new_memory
 from serving.prompts.untrusted import Trust
 from serving.relay.relay import Relay
@@ -38,11 +38,7 @@ class Admission:
         A client gets its own room back sooner, with its answer, so that it can send the next.
         """
         caller, policy = CALLER.get(), CALLER.get().policy
-        try:
-            account = await self.quotas.admit(caller.client, sequences)
-        except OverQuota as refusal:
-            self.limits.count_refusal(refusal.reason)
-            raise
+        account = await self.quotas.admit(caller.client, sequences)
         try:
             if policy.enforces and not await self.relay.wait_for_room(policy.timeout_seconds):
                 raise self.limits.overloaded("analyzers", "The analyzers are behind.")

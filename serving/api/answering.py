@@ -47,6 +47,9 @@ class Answering:
             self.keys.require_operator(CALLER.get(), wanted)
         if policy.enforces and path not in ENFORCEABLE:
             raise Refusal(400, f"{path} cannot show a block, and is not served in enforce mode.")
+        if admission.policy.current.clients is not None and path == "/inference/v1/generate":
+            for name in filter(data.get, ("features", "content_parts")):
+                raise Refusal(400, f"{name} could name another client's media: use a chat.", name)
         attention = self.attention_support.resolve(attention_fields, policy)
         async with admission.admit(scope, fields.count_sequences(path)) as exchange:
             exchange.user = end_user(data)

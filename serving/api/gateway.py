@@ -19,6 +19,7 @@ from serving.api.limits import sending_in_time
 from serving.attention.options import AttentionSupport
 from serving.attention.responses import add_texts
 from serving.clients.keys import CALLER, Caller, Keys
+from serving.clients.quotas import OverQuota
 from serving.refusal import Refusal, with_anthropic_errors
 
 TOKENIZING = ("/tokenize", "/detokenize")
@@ -60,7 +61,12 @@ class Gateway:
             generates = path in GENERATING and scope["method"] == "POST"
             if not generates:
                 self._admit_other(path, scope, caller)
-            async with limits.body(scope, receive) as body, sending_in_time(send) as respond:
+            if generates or path in SCANNING:  # before its body has cost anything
+                self.admission.quotas.check(caller.client)
+            async with (
+                limits.body(scope, receive, caller.name) as body,
+                sending_in_time(send) as respond,
+            ):
                 data = self.reader.read(body, path)
                 if generates:
                     return await self.answer(path, body, data, scope, receive, respond)
@@ -69,6 +75,8 @@ class Gateway:
                     respond = ResponseEditor(respond, partial(add_texts, tokenizer, data))
                 await self.app(scope, replaying(body, receive), respond)
         except Refusal as refusal:
+            if isinstance(refusal, OverQuota):
+                limits.count_refusal(refusal.reason)
             await refusal.response()(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -82,6 +90,8 @@ class Gateway:
             return
         if path.startswith("/monitor/"):
             self.keys.require_operator(caller, "/monitor")
+        if caller.client and path.startswith("/metrics"):  # which name the other clients
+            self.keys.require_operator(caller, "/metrics")
         exists = (route.matches(scope)[0] == Match.FULL for route in scope["app"].routes)
         if not HARMLESS.fullmatch(path) and any(exists):
             raise Refusal(400, f"Headwatch cannot watch {path}, and so does not serve it.")

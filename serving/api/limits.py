@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -16,6 +17,7 @@ from serving.refusal import Refusal
 
 MAX_BODY_BYTES = 128 * 2**20
 MAX_BODIES_BYTES = 2**30  # of all open requests
+MAX_CLIENT_BYTES = 2**28  # of one client's, so that it cannot take all the room
 MAX_REQUEST_SEQUENCES = 1024
 CLIENT_SECONDS = 60  # how long a client may pause in sending its body, or in reading the response
 
@@ -25,6 +27,7 @@ class Limits:
         self.max_sequences = max_sequences
         self.sequences = 0  # each counts from its admission to its request's last verdict
         self.body_bytes = 0
+        self.client_bytes: defaultdict[str, int] = defaultdict(int)
         self.stopping = False
         self.refused = Counter(
             "headwatch_refused", "Requests answered with 429", ["client", "reason"]
@@ -61,7 +64,9 @@ class Limits:
             await asyncio.sleep(0.05)
 
     @asynccontextmanager
-    async def body(self, scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
+    async def body(
+        self, scope: Scope, receive: Receive, client: str = DEFAULT_CLIENT
+    ) -> AsyncIterator[bytes]:
         """The request's body, which counts against the limits while the block runs."""
         request, parts, size = Request(scope, receive), [], 0
         _check_size(int(request.headers.get("content-length", 0)))
@@ -71,14 +76,19 @@ class Limits:
                 parts.append(part)
                 size += len(part)
                 self.body_bytes += len(part)
+                self.client_bytes[client] += len(part)
                 _check_size(size)
                 if self.body_bytes > MAX_BODIES_BYTES:
                     message = f"The open requests hold over {MAX_BODIES_BYTES >> 20} MiB."
+                    raise self.overloaded("bodies", message)
+                if client != DEFAULT_CLIENT and self.client_bytes[client] > MAX_CLIENT_BYTES:
+                    message = f"This client's open requests hold over {MAX_CLIENT_BYTES >> 20} MiB."
                     raise self.overloaded("bodies", message)
             parts = [b"".join(parts)]  # which frees the parts, so that the body is held only once
             yield parts[0]
         finally:
             self.body_bytes -= size
+            self.client_bytes[client] -= size
 
 
 def _check_size(size: int) -> None:

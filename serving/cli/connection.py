@@ -92,7 +92,8 @@ def connect(args: Namespace, scans: bool = False) -> Iterator[Connection]:
     ports = zip(("port", "metrics_port"), free_ports(2), strict=True)
     changes: dict[str, Any] = {n: port for n, port in ports if n not in settings.model_fields_set}
     changes["vllm_flags"] = ("--no-use-tqdm-on-load", *settings.vllm_flags)
-    if settings.api_key and not settings.operator_key:  # which alone opens reports and scans
+    locked = settings.api_key or settings.policy  # which may have clients
+    if locked and not settings.operator_key:  # which alone opens reports and scans
         changes["operator_key"] = (SecretStr(secrets.token_hex()),)
     settings = settings.model_copy(update=changes)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

@@ -60,6 +60,12 @@ class Quotas:
         self.wake, self.shared = asyncio.Event(), asyncio.Event()  # the latter by the next call
         self.task = policy_actor and asyncio.create_task(self._run(policy_actor))
 
+    def check(self, client: Client | None) -> None:
+        """Refuses a client that this replica knows to be at a limit."""
+        if client and (account := self.accounts.get(client.name)):
+            account.bucket.per_minute = client.tokens_per_minute or 0
+            account.check(client, account.sequences + 1)
+
     async def admit(self, client: Client | None, count: int) -> Account:
         """Reserves `count` sequences, or refuses. Call the account's `release` when they end."""
         if not (client and (client.max_sequences or client.tokens_per_minute)):

@@ -110,6 +110,8 @@ def has_media(messages: Iterable[Any]) -> bool:
     contents = (each.get("content") for each in messages)
     parts = [part for each in contents if isinstance(each, list) for part in each]
     parts = [part for part in parts if isinstance(part, dict)]
-    return any(part.get("type") not in TEXT_PARTS for part in parts) or (
-        bool(parts) and has_media(parts)
+    # With a `uuid`, vLLM goes by a part's other keys, and not by its type.
+    other = any(
+        part.get("type") not in TEXT_PARTS or part.get("uuid") is not None for part in parts
     )
+    return other or (bool(parts) and has_media(parts))

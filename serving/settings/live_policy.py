@@ -25,6 +25,7 @@ class LivePolicy:
     heads: tuple[int, ...]
     profile: Profile | None
     edit_key: str  # in Ray's store: the last valid edit, in case the file is invalid at a start
+    keyless: bool = False  # the settings have no key, so only `clients` keeps callers out
 
     def __post_init__(self) -> None:
         if last_edit := load_value(self.edit_key):
@@ -43,6 +44,11 @@ class LivePolicy:
             if self.current.rules and "rules" not in policy.model_fields_set:
                 raise UserError(
                     f"policy {path} looks cut off; to drop every rule, write `rules: []`"
+                )
+            opens = self.current.clients is not None and "clients" not in policy.model_fields_set
+            if opens and self.keyless:
+                raise UserError(
+                    f"policy {path} looks cut off; to let all in, write `clients: anyone`"
                 )
         except UserError as error:
             return logger.warning("Policy %s stays in force: %s", self.current.hash, error)

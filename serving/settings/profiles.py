@@ -5,6 +5,7 @@ import shlex
 from analyzers.detectors import injection
 from pipelines.errors import UserError
 from pipelines.formats.profile import CURE, Profile, load_profile, shipped_profile
+from pipelines.policy.clients import PolicyFile
 from pipelines.policy.rules import Policy, default_policy
 from serving.settings.model import Settings
 
@@ -49,7 +50,7 @@ def judges_documents(policy: Policy) -> bool:
     return any(rule.for_windows == 1 and rule.signal not in NEED_ANSWERS for rule in policy.rules)
 
 
-def explain_rules(settings: Settings, policy: Policy, profile: Profile | None) -> str:
+def explain_rules(settings: Settings, policy: PolicyFile, profile: Profile | None) -> str:
     """The text that `serve` prints at start: the rules, and a note if none is for injections."""
     source = settings.policy or "the default policy"
     effect = "enforce mode" if policy.enforces else "monitor mode, which stops nothing"
@@ -57,7 +58,11 @@ def explain_rules(settings: Settings, policy: Policy, profile: Profile | None) -
     lines += [f"  {rule}" for rule in policy.rules[:MAX_SHOWN_RULES]]
     if hidden := len(policy.rules[MAX_SHOWN_RULES:]):
         lines.append(f"  and {hidden} more, which `headwatch check` prints")
-    if not any(rule.signal == injection.SIGNAL.name for rule in policy.rules):
+    if policy.clients is not None:
+        enforcing = sum(client.enforces for client in policy.clients)
+        lines.append(f"Clients: {len(policy.clients)}, with {enforcing} in enforce mode.")
+    rules = (rule for each in policy.policies.values() for rule in each.rules)
+    if not any(rule.signal == injection.SIGNAL.name for rule in rules):
         why = _why_no_injection_rule(settings, profile, "serve")
         lines.append(f"Injections are not looked for: {why}")
     return "\n".join(lines)

@@ -21,6 +21,7 @@ from analyzers.detectors.marks import OWN, TRUSTED
 from pipelines.formats.marks import Marks
 from serving.api.body import text_limit
 from serving.api.request import CURRENT
+from serving.clients.keys import CALLER
 from serving.clients.stores import ByClient
 from serving.engine import patches
 from serving.engine.frontend.tool_calls import ToolCallDetector
@@ -224,6 +225,7 @@ class Rendering:
     async def tokenize(self, tokenize: Any, prompts: list[dict], params: Any) -> Any:
         """Notes each prompt's ids and offsets. Text that truncation must drop is cut off first."""
         noted, tokenizer = _TOKENIZED.get(), self.online.renderer.tokenizer
+        prompts = [*map(_with_own_media_ids, prompts)]
         if not all("prompt" in each and "prompt_token_ids" not in each for each in prompts):
             return await tokenize(prompts, params)
         left = (params.truncation_side or getattr(tokenizer, "truncation_side", "")) == "left"
@@ -277,6 +279,15 @@ async def _noting_tokens(rendering: Awaitable) -> tuple[Any, list]:
         return await rendering, tokenized
     finally:
         _TOKENIZED.reset(token)
+
+
+def _with_own_media_ids(prompt: dict) -> dict:
+    """vLLM caches media under the `uuid` that a caller gives it, whatever the cache salt is."""
+    if not (given := prompt.get("multi_modal_uuids")):
+        return prompt
+    salt = CALLER.get().salt
+    own = {kind: [name and salt(name) for name in names] for kind, names in given.items()}
+    return prompt | {"multi_modal_uuids": own}
 
 
 def _without_media(message: dict) -> dict:

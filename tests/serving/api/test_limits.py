@@ -23,14 +23,14 @@ def limits(monkeypatch):
     assert limits.body_bytes == 0
 
 
-def upload(limits, *parts, ends=True, headers=()):
+def upload(limits, *parts, ends=True, headers=(), client="default"):
     messages = [{"type": "http.request", "body": part, "more_body": True} for part in parts]
     messages[-1]["more_body"] = not ends
 
     async def receive():
         return messages.pop(0) if messages else await asyncio.Future()
 
-    return limits.body({"type": "http", "headers": headers}, receive)
+    return limits.body({"type": "http", "headers": headers}, receive, client)
 
 
 def status_of(*uploads):
@@ -52,6 +52,14 @@ def test_bodies(limits):
     assert status_of(upload(limits, b"0", ends=False)) == 408
     assert status_of(upload(limits, b"01234567"), upload(limits, b"0123456")) == b"0123456"
     assert status_of(upload(limits, b"01234567"), upload(limits, b"01234567")) == 429
+
+
+def test_one_client_cannot_take_all_the_room_for_bodies(limits, monkeypatch):
+    monkeypatch.setattr(module, "MAX_CLIENT_BYTES", 5)
+    for second, expected in [("a", 429), ("b", b"012")]:
+        assert (
+            status_of(*(upload(limits, b"012", client=name) for name in ("a", second))) == expected
+        )
 
 
 def test_sequences(limits):

@@ -119,7 +119,7 @@ class Renderer:
         return prompt["prompt_token_ids"], None if roles is None else prompt[MARKS]()
 
     def prompt(self, body, route="chat", roles=DEFAULT_ROLES, spans=(), suffice=False, **options):
-        cuts = options.pop("cuts", ())
+        cuts, client = options.pop("cuts", ()), options.pop("client", None)
 
         async def render():
             named = [Span(message=n, start=start, end=end) for n, start, end in spans]
@@ -128,7 +128,7 @@ class Renderer:
                 name = "input" if route == "responses" else "messages"
                 trust = replace(trust, parts={*untrusted_parts(body.get(name), name)}, cuts=cuts)
             redactions = trust and [Redaction(trust, None, None, {}, [])]
-            CALLER.set(Caller(Policy()))
+            CALLER.set(Caller(Policy(), client))
             CURRENT.set(SimpleNamespace(redactions=redactions, policy=Policy(), choices=0))
             if route == "responses":
                 result = await self.online.render_responses(ResponsesRequest(**body), **options)

@@ -19,6 +19,7 @@ from vllm import SamplingParams
 from analyzers.detectors.marks import DISGUISED, DOCUMENT, OWN
 from pipelines.errors import UserError
 from pipelines.formats.marks import Passage, Source
+from pipelines.policy.clients import Client
 from pipelines.policy.rules import Policy
 from serving.api.exchange import Exchange
 from serving.api.request import CURRENT, WatchedRequest
@@ -413,6 +414,18 @@ def with_images(url):
         return {"role": "user", "content": [image, {"type": "text", "text": text}]}
 
     return {"messages": [MESSAGES[0], asking(QUESTION), *MESSAGES[2:], asking("And this?")]}
+
+
+def test_an_image_is_cached_under_its_uuid_for_its_own_client_alone(renderer, images):
+    def ask(name, url):
+        image = {"type": "image_url", "image_url": url and {"url": url}, "uuid": "first"}
+        client = Client(name=name, key_sha256="a" * 64)
+        body = {"messages": [{"role": "user", "content": [image]}]}
+        return renderer("vision").prompt(body, client=client)["mm_hashes"]
+
+    assert ask("a", images.inline) == ask("a", None)
+    with pytest.raises(Exception, match=r"(?i)cache miss"):
+        ask("b", None)
 
 
 def test_text_around_images_keeps_its_marks(renderer, images):

@@ -74,6 +74,7 @@ def test_the_parts_of_a_message_are_read_as_one_text():
         ({"type": "text", "text": "a"}, False),
         ({"type": "file", "file": {}}, True),
         ({"image_url": "a"}, True),
+        ({"type": "text", "text": "a", "uuid": "b", "image_url": "c"}, True),
         ({"type": "tool_result", "content": [{"type": "image"}]}, True),
     ],
 )

@@ -23,12 +23,12 @@ rules:
 """
 
 
-def in_force_after(edit, path):
+def in_force_after(edit, path, whole=WHOLE):
     async def start():
         with patch.multiple(live_policy, load_value={}.get, store_value=Mock()):
-            return LivePolicy(first, path, (0,), (0,), None, "key").current
+            return LivePolicy(first, path, (0,), (0,), None, "key", keyless=True).current
 
-    path.write_text(WHOLE)
+    path.write_text(whole)
     first = load_policy(path)
     path.write_text(edit)
     return asyncio.run(start())
@@ -39,6 +39,12 @@ def test_a_file_that_is_cut_off_anywhere_changes_nothing(tmp_path):
         policy = in_force_after(WHOLE[:length], tmp_path / "policy.yaml")
         assert (policy.mode, len(policy.rules)) == ("enforce", 1), WHOLE[:length]
     assert in_force_after("rules: []", tmp_path / "policy.yaml") == PolicyFile(rules=[])
+
+
+def test_a_file_that_is_cut_off_before_its_clients_opens_no_server(tmp_path):
+    path, whole = tmp_path / "policy.yaml", f"{WHOLE}clients: []"
+    assert in_force_after(WHOLE, path, whole).clients == ()
+    assert in_force_after(f"{WHOLE}clients: Anyone", path, whole).clients is None
 
 
 def test_the_default_only_flags():
@@ -61,4 +67,4 @@ def test_the_default_only_flags():
 )
 def test_a_server_says_when_injections_are_not_looked_for(given, profiled, said):
     profile = shipped_profile(SMOL) if profiled else None
-    assert said in explain_rules(Settings(**given), default_policy(None), profile)
+    assert said in explain_rules(Settings(**given), PolicyFile(), profile)

@@ -47,7 +47,11 @@ def test_one_request_has_the_outcome_of_its_clients_policy(server):
     assert server.metric("headwatch_sequences_total", client="strict", action="block") == 1
     assert server.metric("headwatch_rule_fired_total", client="lax", rule="always") == 1
     assert ask(server, "lax", return_monitor=True).status_code == 403
-    assert server.http.get("/monitor/requests", headers=headers("lax")).status_code == 403
+    for path in ("/monitor/requests", "/metrics"):
+        assert server.http.get(path, headers=headers("lax")).status_code == 403
+    assert (
+        "another client's" in ask(server, "lax", "/inference/v1/generate", features={"a": 1}).text
+    )
 
 
 def test_clients_share_no_cached_token(server):

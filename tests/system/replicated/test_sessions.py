@@ -99,7 +99,9 @@ def test_a_clients_limits_hold_for_both_replicas_together(pair):
     ]
     use(f"{before}\nclients: [{', '.join(clients)}]")
     try:
+        assert pair.samples("headwatch_signal_injection_score_count")
         assert ask("slow", first) == 200
+        wait_until(lambda: not pair.samples("headwatch_signal_injection_score_count"))
         body = {"prompt": prompt(5), "max_tokens": 3000, "ignore_eos": True, "stream": True}
         headers = {"X-Api-Key": "few", "X-Session-Id": first}
         with pair.http.stream("POST", "/v1/completions", json=body, headers=headers) as stream:
@@ -107,4 +109,4 @@ def test_a_clients_limits_hold_for_both_replicas_together(pair):
             assert [ask("few", second), ask("slow", second), ask("", second)] == [429, 429, 401]
         wait_until(lambda: ask("few", second) == 200)
     finally:
-        use(before)
+        use(f"{before}\nclients: anyone")
