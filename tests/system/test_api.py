@@ -13,8 +13,8 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.strategies import one_of
-from serving.api.span import SAMPLING
 
+from serving.api.exchange import SAMPLING
 from serving.api.fields import RequestFields
 from serving.api.limits import MAX_REQUEST_SEQUENCES
 from serving.attention.options import AttentionFields

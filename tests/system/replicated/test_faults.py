@@ -275,8 +275,9 @@ def test_a_killed_replica_leaves_no_engine_no_history_and_no_running_report(pair
     def running():
         return pair.http.get("/monitor/requests?status=running").json().get("reports")
 
+    before = logged(pair, "in force, in monitor mode")
     (pair.log.parent / "policy.yaml").write_text("rules: []")
-    wait_until(lambda: logged(pair, "in force, in monitor mode") >= 2)
+    wait_until(lambda: logged(pair, "in force, in monitor mode") >= before + 2)
     with send_unread(pair.port, "orphan", prompt=[10], max_tokens=4000, stream=True):
         wait_until(lambda: running() and pair.metric(HISTORIES))
         engines = {engine_of(replica): replica for replica in pair.actors("Replica")}
