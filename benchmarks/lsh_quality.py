@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from analyzers import LSHAttention, LSHKVCache
 from analyzers.lsh.index import SINKS
-from serving.cli.tune_lsh import read_text
+from serving.cli.commands.tune_lsh import read_text
 from serving.settings.model import DEFAULT_MODEL
 
 CONTINUED = 256  # tokens of prose

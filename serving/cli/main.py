@@ -13,15 +13,15 @@ from serving.garbage import pause_while_importing
 
 # Each takes the parsed flags, and may return an exit status.
 COMMANDS = {
-    "serve": "serving.cli.serve:serve",
-    "run": "serving.cli.run:run",
-    "scan": "serving.cli.scan:scan",
-    "check": "serving.cli.check:check",
-    "new-key": "serving.cli.new_key:new_key",
-    "calibrate": "serving.cli.calibrate:calibrate",
-    "eval": "serving.cli.eval:evaluate",
-    "analyze": "serving.cli.analyze:analyze",
-    "tune-lsh": "serving.cli.tune_lsh:tune",
+    "serve": "serving.cli.commands.serve:serve",
+    "run": "serving.cli.commands.run:run",
+    "scan": "serving.cli.commands.scan:scan",
+    "check": "serving.cli.commands.check:check",
+    "new-key": "serving.cli.commands.new_key:new_key",
+    "calibrate": "serving.cli.commands.calibrate:calibrate",
+    "eval": "serving.cli.commands.eval:evaluate",
+    "analyze": "serving.cli.commands.analyze:analyze",
+    "tune-lsh": "serving.cli.commands.tune_lsh:tune",
 }
 
 

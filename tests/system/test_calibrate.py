@@ -14,7 +14,7 @@ from pipelines.errors import UserError
 from pipelines.formats.profile import HELD_OUT, Profile, load_profile
 from serving.cli import main
 from serving.cli.arguments import parse
-from serving.cli.calibrate import calibrate
+from serving.cli.commands.calibrate import calibrate
 from serving.offline.calibration.generated import generate_rows
 from serving.offline.calibration.recall import guarded
 from tests.support.harness import HEADWATCH

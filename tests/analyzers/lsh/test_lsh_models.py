@@ -24,7 +24,7 @@ from analyzers.lsh import index, sampling
 from analyzers.lsh.cache import lsh_attention_forward
 from pipelines.errors import UserError
 from serving.cli.arguments import parse
-from serving.cli.tune_lsh import read_text, tune
+from serving.cli.commands.tune_lsh import read_text, tune
 from tests.support.harness import HEADWATCH, SHAPE, SMOL, save_tiny_model
 
 pytestmark = pytest.mark.slow

@@ -12,8 +12,8 @@ from pipelines.formats.profile import shipped_profile
 from pipelines.policy.rules import Policy
 from serving.api.body import text_limit
 from serving.cli.arguments import parse
+from serving.cli.commands.scan import BATCH_CHARACTERS, BATCH_FILES, batches, scan
 from serving.cli.files import MAX_BYTES, File, find_files, read
-from serving.cli.scan import BATCH_CHARACTERS, BATCH_FILES, batches, scan
 from serving.console import printable
 from serving.settings.model import Settings
 from serving.settings.profiles import check_rules

@@ -7,7 +7,7 @@ import orjson
 
 from pipelines.errors import UserError
 from pipelines.formats.profile import CURE, Profile
-from serving.cli.calibrate import open_sampler, read_inputs
+from serving.cli.commands.calibrate import open_sampler, read_inputs
 from serving.offline.calibration.rows import Row
 from serving.settings.model import Settings
 from serving.settings.profiles import choose_profile
