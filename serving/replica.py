@@ -30,9 +30,7 @@ from serving.api.admission import Admission
 from serving.api.answering import GENERATING
 from serving.api.body import BodyReader
 from serving.api.gateway import Gateway
-from serving.api.inspector import inspector_routes
 from serving.api.limits import Limits
-from serving.api.monitor import monitor_routes
 from serving.api.schema import declare_fields
 from serving.attention.feedback import Feedback, Outcome
 from serving.attention.options import AttentionSupport
@@ -45,6 +43,8 @@ from serving.engine.frontend.client import WatchedEngine
 from serving.engine.frontend.reading import Reader
 from serving.engine.frontend.server import build_openai_app, start_engine
 from serving.engine.frontend.watchdog import kill_if_stalled
+from serving.monitor.inspector import inspector_routes
+from serving.monitor.routes import monitor_routes
 from serving.prompts.texts import token_texts
 from serving.relay.recorder import Recorder
 from serving.relay.relay import Relay

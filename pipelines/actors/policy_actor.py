@@ -20,9 +20,9 @@ from pipelines.actors.watchdog import die_if_stalled
 from pipelines.log import logger
 from pipelines.messages import FAILED, Ended, Measured, Update, Verdict
 from pipelines.policy.ledger import Ledger, Usage
+from pipelines.policy.memory import ReportMemory
 from pipelines.policy.report import ACTIONS, DEFAULT_CLIENT, Action, Reason, Report, Status
 from pipelines.policy.rules import Policy
-from pipelines.policy.store import ReportStore
 
 
 class PolicyActor:
@@ -36,7 +36,7 @@ class PolicyActor:
         """`policies` are by client. It serves the metrics of the deployments `peers` too."""
         # Each update brings a copy of its policy. Reports share one copy of each, from here.
         self.policies: WeakValueDictionary[tuple, Policy] = WeakValueDictionary()
-        self.store = ReportStore(max_bytes)
+        self.store = ReportMemory(max_bytes)
         self.leases = Leases(self._abandon)
         self.tracing = tracing.Tracing()
         self.ledger = Ledger()

@@ -11,8 +11,8 @@ from serving.api.admission import Admission
 from serving.api.body import replaying
 from serving.api.editor import ResponseEditor
 from serving.api.fields import RequestFields, end_user, read_conversations, read_fields
-from serving.api.monitor import add_reports, add_verdicts, has_verdicts
 from serving.api.request import WatchedRequest
+from serving.api.verdicts import add_reports, add_verdicts, has_verdicts
 from serving.attention.options import AttentionSupport
 from serving.attention.responses import EntryWriter
 from serving.clients.keys import CALLER, Keys

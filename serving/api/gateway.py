@@ -14,12 +14,12 @@ from serving.api.admission import Admission
 from serving.api.answering import GENERATING, Answering
 from serving.api.body import SCANNING, BodyReader, check_id_headers, replaying
 from serving.api.editor import ResponseEditor
-from serving.api.inspector import PAGES
 from serving.api.limits import sending_in_time
 from serving.attention.options import AttentionSupport
 from serving.attention.responses import add_texts
 from serving.clients.keys import CALLER, Caller, Keys
 from serving.clients.quotas import OverQuota
+from serving.monitor.inspector import PAGES
 from serving.refusal import Refusal, with_anthropic_errors
 
 TOKENIZING = ("/tokenize", "/detokenize")

@@ -9,8 +9,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponseCompletedEvent, R
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
 from pipelines.log import logger
-from serving.api.monitor import verdict_of
 from serving.api.request import CURRENT
+from serving.api.verdicts import verdict_of
 
 
 async def end_response(

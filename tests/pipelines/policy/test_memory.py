@@ -1,6 +1,6 @@
 from random import Random
 
-from pipelines.policy.store import ReportStore
+from pipelines.policy.memory import ReportMemory
 from tests.pipelines.rig import make_finding, new_report
 
 SIZE = new_report().nbytes
@@ -17,7 +17,7 @@ def add(store, sequence, state="clean", **subject):
 
 
 def test_clean_reports_go_first_then_other_ended_ones_then_running_ones():
-    store = ReportStore(5 * SIZE)
+    store = ReportMemory(5 * SIZE)
     for name in ["running", "flagged", "clean", "unchecked"]:
         add(store, name, name)
     add(store, "newer clean")
@@ -30,7 +30,7 @@ def test_clean_reports_go_first_then_other_ended_ones_then_running_ones():
 
 
 def test_the_bound_holds_while_reports_grow_and_end():
-    store, random = ReportStore(40 * SIZE), Random(0)
+    store, random = ReportMemory(40 * SIZE), Random(0)
     running = [new_report(sequence=str(n), id=f"id-{n % 7}") for n in range(100)]
     while running:
         report = random.choice(running[:8])
@@ -45,7 +45,7 @@ def test_the_bound_holds_while_reports_grow_and_end():
 
 
 def test_a_report_larger_than_the_store_does_not_empty_it():
-    store = ReportStore(5 * SIZE)
+    store = ReportMemory(5 * SIZE)
     flagged = add(store, "flagged", "flagged")
     add(store, "huge", "running", id="x" * 5 * SIZE)
     assert list(store.newest_first()) == [flagged]
@@ -53,7 +53,7 @@ def test_a_report_larger_than_the_store_does_not_empty_it():
 
 
 def test_a_repeated_id_overwrites_nothing_and_the_newest_request_answers():
-    store = ReportStore(10 * SIZE)
+    store = ReportMemory(10 * SIZE)
     second = add(store, "new-1", request="new", choice=1, created=2)
     old = add(store, "old-0", "flagged", request="old", created=1)
     first = add(store, "new-0", request="new", choice=0, created=2)
@@ -64,7 +64,7 @@ def test_a_repeated_id_overwrites_nothing_and_the_newest_request_answers():
 
 
 def test_an_expired_id_is_unknown():
-    store = ReportStore(SIZE)
+    store = ReportMemory(SIZE)
     add(store, "a", id="cmpl-a")
     kept = add(store, "b", id="cmpl-b")
     assert (store.find("cmpl-a"), store.find("cmpl-b"), store.find("never")) == ([], [kept], [])

@@ -6,7 +6,7 @@ from itertools import chain
 from pipelines.policy.report import Report
 
 
-class ReportStore:
+class ReportMemory:
     """When full it drops the oldest clean reports, then the other ended ones, then the running."""
 
     def __init__(self, max_bytes: int) -> None:

@@ -1,0 +1,1 @@
+"""What operators read: the `/monitor` routes and the inspector. It runs in the replica."""
