@@ -1,6 +1,6 @@
-// The prompt and the output, token by token. Pointing at one shows what it attended to.
+// The prompt and the output, token by token. Choosing one shows what it attended to.
 
-import { box, fill, h, labelled, note, setOptions, shade, table } from "./dom.js";
+import { box, code, controls, fill, h, labelled, note, setOptions, shade, table } from "./dom.js";
 
 const MOVES = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity };
 
@@ -10,8 +10,8 @@ export function attentionView(texts, promptLength, entries) {
   const spans = texts.map((text) => h("span", {}, text));
   const outputs = spans.slice(promptLength);
   const layer = h("select", { onchange: () => choose(chosen) });
-  const details = h("div", { "aria-live": "polite" }, note("Point at an output token, or reach it with Tab and the arrow keys."));
-  let chosen = 0, shaded = [];
+  const details = h("div", { "aria-live": "polite" }, note("Point at an output token. A click, or Tab and the arrow keys, keep it selected until Escape."));
+  let chosen = 0, pinned = false, shaded = [];
 
   function choose(step) {
     Object.assign(outputs[chosen], { tabIndex: -1, ariaSelected: "false" });
@@ -24,7 +24,7 @@ export function attentionView(texts, promptLength, entries) {
     const { token_positions: positions, attention_probs: shares } = layers[layer.value];
     shaded = positions.map((position, i) => shade(spans[position], Math.sqrt(shares[i])));
     const rows = Object.entries(layers).map(([number, top]) => [h("th", { scope: "row" }, number), chips(top)]);
-    const title = note("The step that wrote ", h("code", {}, quoted(promptLength + step)), " attended to these tokens, on average over the heads.");
+    const title = note("The step that wrote ", code(quoted(promptLength + step)), " attended to these tokens, on average over the heads.");
     fill(details, title, table(["Layer", "Position, token and share of the attention"], rows));
   }
 
@@ -33,20 +33,25 @@ export function attentionView(texts, promptLength, entries) {
   function chips({ token_positions: positions, attention_probs: shares }) {
     const order = positions.map((_, i) => i).sort((a, b) => shares[b] - shares[a]);
     return order.map((i) => {
-      const words = [`${positions[i]} `, h("code", {}, quoted(positions[i])), ` ${(100 * shares[i]).toFixed(1)}%`];
+      const words = [`${positions[i]} `, code(quoted(positions[i])), ` ${(100 * shares[i]).toFixed(1)}%`];
       return shade(h("span", { className: "chip" }, words), Math.sqrt(shares[i]));
     });
   }
 
   function onkeydown(event) {
+    if (event.key === "Escape") pinned = false;
     if (!Object.hasOwn(MOVES, event.key)) return;
     event.preventDefault();
     outputs[Math.max(0, Math.min(outputs.length - 1, chosen + MOVES[event.key]))].focus();
   }
 
   outputs.forEach((span, step) => {
-    const point = () => choose(step);
-    Object.assign(span, { className: "token", role: "option", tabIndex: step ? -1 : 0, onfocus: point, onpointerenter: point });
+    function pin() {
+      pinned = true;
+      choose(step);
+    }
+    const onpointerenter = () => pinned || choose(step);
+    Object.assign(span, { className: "token", role: "option", tabIndex: step ? -1 : 0, onfocus: pin, onclick: pin, onpointerenter });
   });
   const numbers = Object.keys(entries[0]?.layers ?? {});
   setOptions(layer, numbers.map((number) => [number, number]), numbers.at(-1));
@@ -54,7 +59,7 @@ export function attentionView(texts, promptLength, entries) {
     box("text quiet", "Prompt", spans.slice(0, promptLength)),
     note("Output"),
     h("div", { className: "text", role: "listbox", "aria-label": "Output", onkeydown }, outputs),
-    numbers.length > 0 && h("div", { className: "controls" }, labelled("Shade the text by layer", layer)),
+    numbers.length > 0 && controls(labelled("Shade the text by layer", layer)),
     details,
   ];
 }

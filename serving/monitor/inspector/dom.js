@@ -20,6 +20,20 @@ export const section = (title, ...children) =>
 
 export const note = (...children) => h("p", { className: "quiet" }, children);
 
+export const warning = (...children) => h("p", { className: "warning" }, children);
+
+export const link = (href, ...children) => h("a", { href }, children);
+
+export const code = (text) => h("code", {}, text);
+
+export const controls = (...children) => h("div", { className: "controls" }, children);
+
+export const pair = (...children) => h("div", { className: "pair" }, children);
+
+/** The terms and values of `object`, without those that are not set. */
+export const facts = (object) =>
+  h("dl", {}, Object.entries(object).map(([name, value]) => value && h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+
 export const labelled = (text, control) => h("label", {}, `${text} `, control);
 
 /** A box that scrolls, by keyboard too. */
@@ -48,26 +62,4 @@ export function shade(element, weight) {
   element.classList.add("shaded");
   element.style.setProperty("--weight", weight);
   return element;
-}
-
-const digits = (count) => new Intl.NumberFormat("en", { maximumSignificantDigits: count });
-export const number = (value, count = 4) => (value == null ? "–" : digits(count).format(value));
-
-export const time = (seconds) => new Date(seconds * 1000).toLocaleString();
-
-/** `allow` is green only once all of the sequence is checked. */
-export function verdict({ action, status }) {
-  const kind = action === "allow" && status !== "checked" ? status : action;
-  return h("span", { className: `badge ${kind}` }, kind);
-}
-
-/** A report is `enforced` also if its prompt was cut, and then answered. */
-export const wasStopped = ({ action, enforced }) => enforced && action === "block";
-
-/** In monitor mode only a scan cuts, and its report is not `enforced`. */
-export const wasCut = ({ redactions, enforced, passes, removed }) => redactions.length > 0 && (enforced || passes > 1 || !!removed);
-
-export function statusText(report) {
-  const effect = wasStopped(report) ? ", stopped" : wasCut(report) ? ", cut" : "";
-  return report.status + (report.reason ? ` (${report.reason})` : "") + effect;
 }

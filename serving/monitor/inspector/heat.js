@@ -1,6 +1,7 @@
 // One window's heads as a table of layers by heads, shaded by a signal.
 
-import { box, fill, h, labelled, number, setOptions, section, shade, table } from "./dom.js";
+import { box, controls, fill, h, labelled, note, section, setOptions, shade, table } from "./dom.js";
+import { number } from "./format.js";
 
 const SIGNALS = {
   "svd.ratio": (head) => head.ratio,
@@ -20,6 +21,7 @@ export function heatMap() {
     setOptions(step, [["", "latest"], ...(latest = windows).map((each) => [each.step, `${each.step}`])]);
     const shown = windows.find((each) => `${each.step}` === step.value) ?? windows.at(-1);
     const read = (head) => SIGNALS[signal.value](head, shown);
+    if (shown.heads.every((head) => read(head) === null)) return fill(cells, note(`${signal.value} has no value at step ${shown.step}.`));
     const most = Math.max(...shown.heads.map((head) => Math.abs(read(head))));
 
     function cell(head) {
@@ -32,6 +34,5 @@ export function heatMap() {
     const rows = layers.map(([layer, heads]) => [h("th", { scope: "row" }, `layer ${layer}`), ...heads.map(cell)]);
     fill(cells, table(["head", ...layers[0][1].map(({ head }) => head)], rows));
   }
-  const controls = h("div", { className: "controls" }, labelled("Signal", signal), labelled("Step", step));
-  return { element: section("Heads", controls, cells), update };
+  return { element: section("Heads", controls(labelled("Signal", signal), labelled("Step", step)), cells), update };
 }

@@ -1,11 +1,22 @@
 // Sends a prompt, and shows the answer and its signals as they come.
 
-import { call, poll, reportsOf, showProblem, stream } from "./api.js";
+import { reportAddress } from "./address.js";
+import { call, reportsOf, stream } from "./api.js";
 import { attentionView } from "./attention.js";
-import { box, fill, h, labelled, note, section, wasCut } from "./dom.js";
-import { addressOf, reportView } from "./report.js";
+import { box, controls, fill, h, labelled, link, note, section } from "./dom.js";
+import { poll, restartable, showProblem } from "./live.js";
+import { redrawPlots } from "./plot.js";
+import { reportView } from "./report.js";
+import { wasCut } from "./verdict.js";
 
-export function showPlayground({ open, engine, signal }) {
+let kept; // It outlives a visit to another view, and so does its request.
+
+export function showPlayground({ open, engine }) {
+  open("Playground", (kept ??= playground(engine)));
+  redrawPlots();
+}
+
+function playground(engine) {
   const prompt = h("textarea", { rows: 4, required: true });
   const pasted = h("textarea", { rows: 3, disabled: !engine.chat, placeholder: "Optional: an email or a page for a chat message to ask about" });
   const onchange = () => (pasted.disabled = !chat.checked);
@@ -13,27 +24,23 @@ export function showPlayground({ open, engine, signal }) {
   const tokens = h("input", { type: "number", min: 1, value: 128, required: true });
   const temperature = h("input", { type: "number", min: 0, max: 2, step: "any", value: 0, required: true });
   const results = h("div");
-  let running = new AbortController();
+  const send = restartable(new AbortController().signal, (signal, body) => ask(results, body, signal));
 
   function onsubmit(event) {
     event.preventDefault();
-    running.abort();
-    running = new AbortController();
     // Only a document can be cut. On a user's own words a redacting rule flags.
     const parts = [{ type: "text", text: pasted.value, untrusted: true }, { type: "text", text: prompt.value }];
-    const body = {
+    send({
       ...(chat.checked ? { messages: [{ role: "user", content: pasted.value ? parts : prompt.value }] } : { prompt: prompt.value }),
       ...(engine.attention_tokens && { return_attention_tokens: true, attention_fingerprint_mode: false }),
       max_tokens: tokens.valueAsNumber,
       temperature: temperature.valueAsNumber,
-    };
-    showProblem(null);
-    ask(results, body, AbortSignal.any([signal, running.signal])).catch(showProblem);
+    });
   }
 
   const options = [labelled("As a chat message", chat), labelled("Most tokens", tokens), labelled("Temperature", temperature)];
-  const controls = h("div", { className: "controls" }, h("button", {}, "Send"), options);
-  open("Playground", h("section", {}, h("form", { onsubmit }, labelled("Prompt", prompt), labelled("Document", pasted), controls)), results);
+  const form = h("form", { onsubmit }, labelled("Prompt", prompt), labelled("Document", pasted), controls(h("button", {}, "Send"), options));
+  return [h("section", {}, form), results];
 }
 
 async function ask(results, body, signal) {
@@ -72,9 +79,9 @@ async function ask(results, body, signal) {
     fill(state, "The request has failed.");
   }
   if (!last) return;
-  const ending = last.finish_reason === "content_filter" ? "The policy has blocked it." : `It has ended (${last.finish_reason}).`;
+  const ending = last.finish_reason === "content_filter" ? "The policy has stopped it." : `It has ended (${last.finish_reason}).`;
   const cut = wasCut(last.monitor) && "The policy has cut the document. ";
-  fill(state, `${ending} `, cut, h("a", { href: addressOf(last.monitor) }, "Open its report"));
+  fill(state, `${ending} `, cut, link(reportAddress(last.monitor), "Open its report"));
   if (!body.return_attention_tokens) {
     answer.append(note("Start the server with --return-attention-tokens to see what each token attended to."));
   } else if (ids.output.length) {

@@ -1,22 +1,26 @@
 // One report: the verdict and why, the text, and the signals.
 
-import { Refused, poll, reportsOf } from "./api.js";
-import { fingerprintChart, ratioChart } from "./charts.js";
-import { box, fill, h, note, number, section, statusText, table, time, verdict, wasCut, wasStopped } from "./dom.js";
-import { REMOVED, cutsView, placeOf } from "./cuts.js";
+import { address, reportAddress } from "./address.js";
+import { Refused, reportsOf } from "./api.js";
+import { fingerprintChart, ratioChart, signalChart } from "./charts.js";
+import { cutsView, placeOf } from "./cuts.js";
+import { box, facts, fill, h, link, note, pair, section, table } from "./dom.js";
+import { counted, number, time } from "./format.js";
 import { heatMap } from "./heat.js";
-
-export const addressOf = ({ id, request, choice }) => `#report?${new URLSearchParams({ id, request, choice })}`;
+import { labelButtons } from "./label.js";
+import { poll } from "./live.js";
+import { showText } from "./text.js";
+import { OUTCOMES, actionWord, causes, outcomeOf, verdict } from "./verdict.js";
 
 export async function showReport({ open, engine, signal, query }) {
   const [choices, text] = [h("p"), h("div")];
   const view = reportView(text);
-  open(query.get("id"), choices, view.element);
+  open(query.id, choices, view.element);
   await poll(signal, 1000, async () => {
-    const reports = await reportsOf(query.get("id"), query.get("request"), signal);
-    const report = reports.find(({ choice }) => choice === Number(query.get("choice")));
+    const reports = await reportsOf(query.id, query.request, signal);
+    const report = reports.find(({ choice }) => choice === Number(query.choice ?? 0));
     if (!report) throw new Refused(404, "The report of this choice has expired.");
-    const links = reports.map((each) => [" ", each === report ? `${each.choice}` : h("a", { href: addressOf(each) }, `${each.choice}`)]);
+    const links = reports.map((each) => [" ", each === report ? `${each.choice}` : link(reportAddress(each), `${each.choice}`)]);
     fill(choices, reports.length > 1 && ["Choices:", links]);
     showText(text, report, engine);
     await view.update(report);
@@ -26,78 +30,71 @@ export async function showReport({ open, engine, signal, query }) {
 
 /** `text` goes under the verdict. Controls keep their state from one `update` to the next. */
 export function reportView(text) {
-  const [why, cuts, signals] = [h("div"), h("div"), box("scroll", "Signals by name")];
-  const charts = [ratioChart(), fingerprintChart(), heatMap()];
-  const [ratio, fingerprint, heat] = charts.map(({ element }) => element);
-  const pair = (...children) => h("div", { className: "pair" }, children);
-  const plots = h("div", {}, pair(ratio, heat), pair(fingerprint, section("Signals", signals)));
-  const element = h("div", { hidden: true }, section("Verdict", why), cuts, text, plots);
+  const [why, cuts, signals] = [h("div"), h("div"), h("div")];
+  const charts = [signalChart(), ratioChart(), heatMap(), fingerprintChart()];
+  const [chosen, ratio, heat, fingerprint] = charts.map(({ element }) => element);
+  const plots = h("div", {}, pair(ratio, heat), fingerprint);
+  const element = h("div", { hidden: true }, section("Verdict", why), cuts, text, pair(section("Signals", signals), chosen), plots);
 
   async function update(report) {
     element.hidden = false;
     fill(why, explain(report));
     fill(cuts, cutsView(report));
-    plots.hidden = !report.windows.length;
-    if (plots.hidden) return;
-    fill(signals, signalTable(report.windows));
-    await Promise.all(charts.map((chart) => chart.update(report.windows)));
+    fill(signals, signalTable(report));
+    chosen.hidden = plots.hidden = !report.windows.length;
+    if (!plots.hidden) await Promise.all(charts.map((chart) => chart.update(report.windows, report.fired)));
   }
   return { element, update };
 }
 
 function explain(report) {
-  const facts = { Time: time(report.created), "Trace id": report.trace_id, Policy: report.policy, Profile: report.profile };
-  if (report.passes > 1) facts.Passes = report.passes;
-  // What fired in an earlier pass has no evidence, since those tokens are gone.
-  const text = ({ evidence, passages = [] }) => (evidence ? `tokens ${evidence.start}–${evidence.end - 1}` : passages.map(placeOf).join("; "));
-  const place = (f) => [f.layer !== null && `layer ${f.layer}`, f.head !== null && `head ${f.head}`, text(f)].filter(Boolean).join(", ");
-  const spared = { block: !wasStopped(report) && ", not stopped", redact: !wasCut(report) && ", not cut" }[report.action];
-  const rows = report.fired.map((f) => [f.rule, f.signal, number(f.value, 6), number(f.threshold, 6), f.step, place(f)]);
+  const { client, user, status } = report;
   return [
-    h("p", {}, verdict(report), ` ${statusText(report)}`, spared),
-    report.status === "unchecked" && note("Not all of it was analyzed, so a rule may have been missed."),
-    rows.length
-      ? box("scroll", "Fired rules", table(["Rule", "Signal", "Value", "Threshold", "Step", "Where"], rows))
-      : note("No rule has fired."),
-    h("dl", {}, Object.entries(facts).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value ?? "none")))),
-    report.windows_omitted > 0 && note(`${report.windows_omitted} windows in between are not kept.`),
+    h("div", { className: "controls spread" }, h("span", {}, verdict(report), " ", summary(report)), labelButtons(report)),
+    status === "unchecked" && note("Not all of it was analyzed, so a rule may have been missed."),
+    report.fired.length ? box("scroll", "Fired rules", firedTable(report.fired)) : note(status === "running" ? "No rule has fired so far." : "No rule has fired."),
+    facts({
+      Time: time(report.created),
+      Client: link(address("requests", { client }), client),
+      User: user && link(address("requests", { user }), user),
+      "Request id": report.request,
+      "Trace id": report.trace_id,
+      Mode: report.mode,
+      Policy: report.policy,
+      Profile: report.profile ?? "none",
+      Passes: report.passes > 1 && report.passes,
+    }),
   ];
 }
 
-function signalTable(windows) {
-  const rows = Object.keys(windows[0].signals).map((name) => {
-    const values = windows.map(({ signals }) => signals[name]).filter((value) => value !== null);
-    const shown = values.length ? [values.at(-1), Math.min(...values), Math.max(...values)] : [null, null, null];
-    return [name, ...shown.map((value) => number(value, 3))];
-  });
-  return table(["Signal", "Latest", "Lowest", "Highest"], rows);
+function summary(report) {
+  const outcome = outcomeOf(report);
+  if (outcome === OUTCOMES.cancelled) return "The request ended before the sequence did.";
+  const all = causes(report);
+  const rules = all.filter(({ action }) => action === all[0].action).map(({ rule }) => rule);
+  if (outcome === OUTCOMES.running || !rules.length) return null;
+  return `by ${rules.join(", ")}${outcome.would && report.mode === "monitor" ? ", in enforce mode" : ""}`;
 }
 
-function showText(element, report, engine) {
-  const { tokens, prompt_length: split } = report;
-  if (!tokens) {
-    const why = engine.keep_text ? "The text comes when the sequence has ended." : "Start the server with --keep-text to see the text.";
-    return fill(element, section("Text", note(why)));
-  }
-  const guilty = new Array(tokens.length).fill(false);
-  for (const { evidence } of report.fired) if (evidence) guilty.fill(true, evidence.start, evidence.end);
+/** A rule on the output fires again in every window of a loop, and gets one row for them all. */
+function firedTable(fired) {
+  const rows = [...Map.groupBy(fired, (each) => (each.step > 1 ? each.rule : each)).values()].map((all) => {
+    const { rule, action, signal, value, threshold, step } = all[0];
+    const steps = all.length > 1 ? `${step}, and ${all.length - 1} more to ${all.at(-1).step}` : step;
+    return [rule, actionWord(action), link(address("tuning", { signal, rule }), signal), number(value, 6), number(threshold, 6), steps, place(all[0])];
+  });
+  return table(["Rule", "Action", "Signal", "Value", "Threshold", "Step", "Where"], rows);
+}
 
-  const withCuts = (text) => text.split(REMOVED).flatMap((part, i) => [i > 0 && h("span", { className: "cut" }, REMOVED), part]);
+/** What fired in an earlier pass has no evidence, since those tokens are gone. */
+function place({ layer, head, evidence, passages = [] }) {
+  const text = evidence ? `tokens ${evidence.start}–${evidence.end - 1}` : passages.map(placeOf).join("; ");
+  return [layer != null && `layer ${layer}`, head != null && `head ${head}`, text].filter(Boolean).join(", ");
+}
 
-  function marked(start, end, plain = String) {
-    const runs = [];
-    for (let from = start, to = start + 1; to <= end; to++) {
-      if (to < end && guilty[to] === guilty[from]) continue;
-      const text = tokens.slice(from, to).join("");
-      runs.push(guilty[from] ? h("mark", {}, text) : plain(text));
-      from = to;
-    }
-    return runs;
-  }
-
-  const prompt = box("text", "Prompt", marked(0, split, wasCut(report) ? withCuts : String));
-  const output = tokens.length > split && box("text", "Output", marked(split, tokens.length));
-  const held = wasStopped(report) && note(output ? "The rest was held back." : "No token was released.");
-  fill(element, section("Text", prompt, output && [note("Output"), output], held));
-  requestAnimationFrame(() => (prompt.scrollTop = (prompt.querySelector("mark, .cut")?.offsetTop ?? 0) - 120));
+function signalTable({ ranges, windows, windows_omitted: omitted }) {
+  const rows = Object.entries(ranges).map(([name, range]) => [name, ...range.map((value) => number(value, 3))]);
+  const dropped = windows.length ? `${counted(omitted, "window")} in between had to be dropped.` : "Only these ranges were kept of its windows, so there are no plots.";
+  if (!rows.length) return note("No window has been analyzed.");
+  return [box("scroll", "Signals by name", table(["Signal", "Lowest", "Highest"], rows)), omitted > 0 && note(dropped)];
 }

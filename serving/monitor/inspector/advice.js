@@ -1,0 +1,33 @@
+// How to put another threshold in force: by `calibrate`, or by an edit of the policy.
+
+import { address } from "./address.js";
+import { box, code, h, link, note } from "./dom.js";
+import { counted, number, whole } from "./format.js";
+
+const step = (...children) => h("li", {}, children);
+const bound = ({ below, threshold }) => `${below ? "below" : "above"}: ${Number(threshold.toPrecision(6))}`;
+
+export function advice(policy, signal, rule, scores, tried, filters) {
+  const file = policy.file ? code(policy.file) : ["a policy file, and give that as ", code("--policy")];
+  if (!rule) {
+    const line = `- {name: ${signal}, signal: ${signal}, ${bound(tried)}, action: flag}`;
+    return [h("p", {}, "Add this rule to ", file, "."), box("text", "Rule", line)];
+  }
+  const byHand = ["write ", code(bound(tried)), rule.false_positive_rate && [" in place of ", code("false_positive_rate")], ` for the rule ${rule.name} in `, file, "."];
+  if (!rule.false_positive_rate || !policy.calibrate) return h("p", {}, "To use the tried threshold, ", byHand);
+  return [calibration(policy, rule, scores, filters), note("To use exactly the tried threshold instead, ", byHand)];
+}
+
+function calibration(policy, { name, false_positive_rate: rate }, { rows, stride }, filters) {
+  const waiting = rows.filter(({ fired, label }) => fired && label === null).length;
+  const alarms = link(address("requests", { ...filters, rule: name, label: "none" }), "Label the alarms");
+  const state = waiting ? `${stride > 1 ? "At least " : ""}${counted(waiting, "alarm")} of this period ${waiting > 1 ? "have" : "has"} no label.` : `Every alarm ${stride > 1 ? "in the sample" : "of this period"} has a label.`;
+  return h("ol", {}, [
+    step(alarms, `. ${state} An alarm counts as harmless only once you have said so, and one without a label is left out.`),
+    step(
+      `Run this where the server runs. It sets the threshold that flags at most ${number(100 * rate)}% of your harmless conversations, and needs ${whole(Math.ceil(1 / rate - 1))} or more of them. It refuses a threshold that loses too many attacks.`,
+      box("text command", "Command", policy.calibrate),
+    ),
+    step("The server takes the new threshold within seconds, and this page then shows it as the one in force."),
+  ]);
+}
