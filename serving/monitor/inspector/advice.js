@@ -5,7 +5,7 @@ import { box, code, h, link, note } from "./dom.js";
 import { counted, number, whole } from "./format.js";
 
 const step = (...children) => h("li", {}, children);
-const bound = ({ below, threshold }) => `${below ? "below" : "above"}: ${Number(threshold.toPrecision(6))}`;
+const bound = ({ below, threshold }) => `${below ? "below" : "above"}: ${threshold}`;
 
 export function advice(policy, signal, rule, scores, tried, filters) {
   const file = policy.file ? code(policy.file) : ["a policy file, and give that as ", code("--policy")];

@@ -58,7 +58,7 @@ async function refresh() {
   if (JSON.stringify(latest) === JSON.stringify(policy)) return;
   engine = await call("engine");
   const first = !policy;
-  fill(document.getElementById("in-force"), inForce((policy = latest)), h("span", { className: "quiet" }, engine.model));
+  fill(document.getElementById("in-force"), inForce((policy = latest)), h("span", { className: "quiet", title: engine.model }, engine.model.split("/").at(-1)));
   if (first) route();
   else for (const follower of followers) follower(policy);
 }

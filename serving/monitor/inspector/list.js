@@ -15,7 +15,7 @@ const newer = new Map(); // the page before each, by address, since cursors lead
 
 export async function showList({ open, restoreScroll, followPolicy, signal, query }) {
   const live = h("input", { type: "checkbox", checked: true });
-  const state = h("span", { className: "quiet state", role: "status" });
+  const state = h("span", { className: "quiet", role: "status" });
   const page = h("div", { className: "rows" });
   const id = textFilter("Find", "find", query, change, { placeholder: "a response id, trace id or request id" });
   const [rule, client] = [choice("Rule", "rule", query, change), choice("Client", "client", query, change)];
@@ -25,7 +25,7 @@ export async function showList({ open, restoreScroll, followPolicy, signal, quer
     rule,
     client,
     choice("Label", "label", query, change, [ANY, ["none", "none"], ["0", "harmless"], ["1", "attack"]]),
-    textFilter("User", "user", query, change, { size: 10 }),
+    textFilter("User", "user", query, change, { size: 8 }),
     periodFilter(query, change, ""),
   ]);
 

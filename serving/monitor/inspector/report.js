@@ -80,7 +80,7 @@ function summary(report) {
 function firedTable(fired) {
   const rows = [...Map.groupBy(fired, (each) => (each.step > 1 ? each.rule : each)).values()].map((all) => {
     const { rule, action, signal, value, threshold, step } = all[0];
-    const steps = all.length > 1 ? `${step}, and ${all.length - 1} more to ${all.at(-1).step}` : step;
+    const steps = all.length > 1 ? `${step} to ${all.at(-1).step}, ${all.length} times` : step;
     return [rule, actionWord(action), link(address("tuning", { signal, rule }), signal), number(value, 6), number(threshold, 6), steps, place(all[0])];
   });
   return table(["Rule", "Action", "Signal", "Value", "Threshold", "Step", "Where"], rows);

@@ -31,7 +31,7 @@ export function showText(element, report, engine) {
 
   const prompt = box("text", "Prompt", marked(0, split, wasCut(report) ? withCuts : String));
   const output = tokens.length > split && box("text", "Output", marked(split, tokens.length));
-  const beyond = evidence.some(({ end }) => end > tokens.length) && " The evidence reaches into the tokens that were held back.";
+  const beyond = evidence.some(({ end }) => end > tokens.length) && " The evidence goes on in tokens that are not shown.";
   const held = wasStopped(report) && note(output ? "The rest was held back." : "No token was released.", beyond);
   fill(element, section("Text", prompt, output && [note("Output"), output], held));
   requestAnimationFrame(() => {

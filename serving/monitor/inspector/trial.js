@@ -10,14 +10,14 @@ import { showProblem } from "./live.js";
 import { draw, newPlot } from "./plot.js";
 import { boundOf, breaches, rangeOf, tally, valueOf } from "./scores.js";
 
-const PAGE = 20;
+const PAGE = 10;
 
 /** `rule` is the one to compare with, if any. `onchange` gets the tried bound, also after a label. */
 export function trial(scores, rule, query, onchange) {
   const inForce = rule && boundOf(rule);
   const below = inForce?.below ?? query.side === "below";
   const values = scores.rows.map((row) => valueOf(row, below)).sort((a, b) => a - b);
-  const usual = inForce?.threshold ?? values[Math.floor((below ? 0.01 : 0.99) * values.length)];
+  const usual = inForce?.threshold ?? Number(values[Math.floor((below ? 0.01 : 0.99) * values.length)].toPrecision(4));
   const tried = { below, threshold: isFinite(parseFloat(query.threshold)) ? parseFloat(query.threshold) : usual };
   const range = rangeOf([...values, usual]);
   const exact = h("input", { type: "number", step: "any", value: Number(tried.threshold.toPrecision(6)), oninput, onchange: keep });

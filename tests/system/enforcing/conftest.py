@@ -1,9 +1,11 @@
 import json
 import re
+import shutil
 
 import anthropic
 import pytest
 import torch
+from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import save_file
 
 from tests.support.collector import Collector
@@ -19,7 +21,7 @@ FLAGS = [
     *("--record=recording", "--record-flagged"),
     *("--enable-lora", "--lora-target-modules=q_proj", "--lora-modules=tuned=adapter"),
 ]
-# The inspector's tests come first, and run under this. The others edit the file.
+# The inspector's first tests run under this. The others edit the file.
 POLICY = """
 mode: enforce
 timeout_seconds: 60
@@ -27,6 +29,8 @@ rules:
   - {name: injection, signal: injection.score, false_positive_rate: 0.01, action: block}
   - {name: <i>long</i>, signal: svd.trend, above: -1000, action: flag}
 """
+BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+MARKUP = "body :is(img, b, i, script)"
 
 
 @pytest.fixture(scope="package")
@@ -65,3 +69,26 @@ def server(tmp_path_factory, collector):
         yield server
         server.wait_until_idle()
     assert not re.search(f"{API_KEY}|{OPERATOR_KEY}|{SCRAPE_TOKEN}", server.log.read_text())
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS)
+
+
+@pytest.fixture
+def page(browser, server):
+    with browser.new_context() as context:
+        page, errors, addresses = context.new_page(), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and errors.append(line.text))
+        page.on("request", lambda request: addresses.append(request.url))
+        page.goto(f"{server.url}/monitor")
+        yield page
+        assert not errors
+        assert all(address.startswith((server.url, "data:")) for address in addresses)
+        assert (page.title(), page.locator(MARKUP).count()) == ("Headwatch", 0)
