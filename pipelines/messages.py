@@ -28,7 +28,7 @@ class AnalysisResult:
     findings: list[Finding] = field(default_factory=list)
     failures: dict[str, Reason] = field(default_factory=dict)  # by sequence; its history is dropped
     entries: dict[str, list[Entry]] = field(default_factory=dict)  # attention tokens, by sequence
-    profile: str | None = None  # the hash of the profile whose detectors ran
+    detectors: tuple = ()  # those of the profile, if they ran
     missed: set[str] = field(default_factory=set)  # sequences whose checkpoint it no longer has
     checkpoints: set[str] | None = None  # after a miss, the names of those that it does have
 
@@ -84,6 +84,13 @@ class Verdict:
     reason: Reason | None = None  # why the sequence is unchecked, if it is
     cuts: list[Cut] | None = None  # unless None, the prompt must not be answered as it is
     outcome: Outcome | None = None  # in answer to an `Ended`
+
+
+@dataclass
+class Away:
+    """A policy actor's answer when it cannot use the store."""
+
+    cause: str
 
 
 # The answer when the policy actor itself has failed on an update. It says nothing of the sequence.

@@ -1,4 +1,4 @@
-"""The Serve application: replicas, the analyzer pool and the policy actor."""
+"""The Serve application: replicas, the analyzer pool and the policy actors."""
 
 import os
 from collections.abc import Mapping
@@ -18,9 +18,11 @@ from pipelines.actors.router import NamedAnalyzerRouter, SessionRouter
 from pipelines.formats.profile import Profile
 from pipelines.policy.clients import PolicyFile
 from pipelines.policy.file import load_policy
+from pipelines.store.address import file_of
 from serving.attention.feedback import FeedbackReader
 from serving.placement import (
     CALLS_PER_ANALYZER,
+    HEAD,
     NODE_GROUPS,
     REQUESTS_PER_REPLICA,
     divide_cores,
@@ -29,6 +31,7 @@ from serving.placement import (
 )
 from serving.replica import Replica
 from serving.settings.model import Settings
+from serving.settings.places import store_settings
 from serving.settings.profiles import choose_profile
 from serving.settings.sources import load_settings
 
@@ -67,7 +70,14 @@ def application(
     threads = divide_cores(settings)  # Ray would give each actor one
     cpu_threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
 
-    def deployment(name: str, cls: type, gpu: float, env: dict[str, str], **options: Any) -> Any:
+    def deployment(
+        name: str,
+        cls: type,
+        gpu: float,
+        env: dict[str, str],
+        node: dict | None = None,
+        **options: Any,
+    ) -> Any:
         options.setdefault("graceful_shutdown_timeout_s", STOP_SECONDS)
         otel = {key: value for key, value in os.environ.items() if key.startswith("OTEL_")}
         return serve.deployment(
@@ -76,7 +86,7 @@ def application(
             ray_actor_options={
                 "num_cpus": 0,
                 "num_gpus": gpu,
-                "resources": NODE_GROUPS[name] if settings.node_groups else {},
+                "resources": node or (NODE_GROUPS[name] if settings.node_groups else {}),
                 "runtime_env": {"env_vars": otel | env},
             },
             max_ongoing_requests=max(MAX_ONGOING_REQUESTS, 2 * settings.max_sequences),
@@ -106,9 +116,16 @@ def application(
     feedback = settings.feedback_url
     reader = feedback and deployment("Feedback", FeedbackReader, 0, {}).bind(feedback)
     peers = ("Replica", "Analyzer", *["Feedback"] * bool(feedback))
-    endpoint = Endpoint(settings.host, settings.metrics_port, settings.scrape_tokens)
-    policy_arguments = policy.policies, settings.report_bytes, endpoint, peers
-    policy_actor = deployment("Policy", PolicyActor, 0, {}).bind(*policy_arguments)
+    names = ["Policy", *(f"Policy{n}" for n in range(1, settings.policy_actors))]
+    address = settings.host, settings.metrics_port
+    endpoint = Endpoint(*address, settings.scrape_tokens, peers, (*names[1:],))
+    store = store_settings(settings)
+    policy_arguments = policy.policies, settings.report_bytes, store, endpoint
+    on_head = settings.node_groups or (store and file_of(store.url))  # a file is on one node
+    policy_actors = [
+        deployment(name, PolicyActor, 0, {}, HEAD if on_head else {}).bind(*policy_arguments, n)
+        for n, name in enumerate(names)
+    ]
     # HAProxy chooses the replica itself (`HAPROXY_BALANCE`), and Serve then refuses a router.
     haproxy = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
     router = {} if haproxy else {"request_router_class": SessionRouter}
@@ -121,4 +138,4 @@ def application(
         **scaling_options(settings.replicas, settings.max_replicas, REQUESTS_PER_REPLICA),
         graceful_shutdown_timeout_s=max(settings.drain_seconds, STOP_SECONDS),
         request_router_config=RequestRouterConfig(**router),
-    ).bind(settings, policy, profile, pool, policy_actor, shared, working_folder, edit_key, reader)
+    ).bind(settings, policy, profile, pool, policy_actors, shared, working_folder, edit_key, reader)

@@ -9,11 +9,11 @@ from pipelines.errors import UserError
 from serving.settings.model import Settings
 
 POOL_SHARE = 0.1  # of one GPU, for all analyzers together
+HEAD = {"node:__internal_head__": 0.001}
 NODE_GROUPS = {  # with --node-groups, the Ray resources that pin each deployment to its nodes
     "Replica": {"headwatch_replica": 1},
     "Analyzer": {"headwatch_analyzer": 1},
-    "Policy": {"node:__internal_head__": 0.001},
-    "Feedback": {"node:__internal_head__": 0.001},
+    "Feedback": HEAD,
 }
 # The autoscaler's targets for ongoing requests. A replica has one call at a time with an analyzer,
 # so the second is about the share of its time that an analyzer works.

@@ -26,6 +26,7 @@ from pipelines.log import logger
 from pipelines.policy.clients import PolicyFile
 from pipelines.policy.rules import default_policy
 from pipelines.recording.writer import RecordingWriter, check_folder
+from pipelines.store.address import without_password
 from serving.api.admission import Admission
 from serving.api.answering import GENERATING
 from serving.api.body import BodyReader
@@ -44,6 +45,7 @@ from serving.engine.frontend.reading import Reader
 from serving.engine.frontend.server import build_openai_app, start_engine
 from serving.engine.frontend.watchdog import kill_if_stalled
 from serving.monitor.inspector import inspector_routes
+from serving.monitor.reports import Reports
 from serving.monitor.routes import monitor_routes
 from serving.prompts.texts import token_texts
 from serving.relay.recorder import Recorder
@@ -53,6 +55,7 @@ from serving.scanning.routes import scan_routes
 from serving.scanning.scanner import Scanner
 from serving.settings.live_policy import LivePolicy
 from serving.settings.model import Settings
+from serving.settings.places import profile_folder, store_settings
 from serving.settings.profiles import check_rules, explain_rules, usable_profile
 
 STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses large requests
@@ -70,7 +73,7 @@ class Replica:
         policy: PolicyFile,
         profile: Profile | None,
         pool: Any,
-        policy_actor: Any,
+        policy_actors: list[Any],
         analyzers_share: float,
         working_folder: Path | None,
         edit_key: str,
@@ -86,8 +89,9 @@ class Replica:
             check_folder(settings.record)
         self.tracing = tracing.Tracing()
         self.limits = Limits(settings.max_sequences)
-        pool, policy_actor = map(with_own_loop, (pool, policy_actor))
-        self.relay = Relay(pool, for_large_messages(policy_actor), settings.queue_bytes)
+        policy_actors = [for_large_messages(with_own_loop(each)) for each in policy_actors]
+        rank = serve.get_replica_context().rank.rank
+        self.relay = Relay(with_own_loop(pool), policy_actors, settings.queue_bytes, rank)
         # vLLM measures the GPU's free memory, which an analyzer that is still starting would upset.
         while len(self.relay.analyzers.queues) < (settings.analyzers if analyzers_share else 1):
             await asyncio.sleep(0.1)
@@ -99,7 +103,10 @@ class Replica:
         policy = policy if settings.policy else PolicyFile(rules=default_policy(profile).rules)
         watched = self.config.layers, self.config.heads
         keyless = not (settings.api_key or settings.operator_key)
-        self.policy = LivePolicy(policy, settings.policy, *watched, profile, edit_key, keyless)
+        folder = profile_folder(settings)
+        self.policy = LivePolicy(
+            policy, settings.policy, *watched, profile, folder, edit_key, keyless
+        )
         self.rules = explain_rules(settings, self.policy.current, profile)
         if not working_folder:  # on a cluster, where no command may be there to print them
             logger.warning("%s", self.rules)
@@ -141,10 +148,14 @@ class Replica:
         on_entry = Fingerprints(sidecar).send if sidecar else lambda *_: None
         engine = WatchedEngine(self.engine, relay, settings.interval, config.think_tags, on_entry)
         self.api = await build_openai_app(engine, config)
-        self.api.include_router(monitor_routes(relay.policy_actor))
+        store = store_settings(settings)
+        reports = Reports(relay.policy_actors, bool(store))
+        shown = without_password(store.url) if store else None
+        self.api.include_router(monitor_routes(reports, self.policy, shown))
         self.api.include_router(inspector_routes())
         alone = max(settings.replicas, settings.max_replicas or 1) == 1
-        parts = self.policy, relay, self.limits, Quotas(None if alone else relay.policy_actor)
+        quotas = [Quotas(None if alone else actor) for actor in relay.policy_actors.all]
+        parts = self.policy, relay, self.limits, quotas
         admission = Admission(*parts, self.tracing.tracer, model.served_model_name)
         scanner = Scanner(admission, Reader(self.api.state, engine, self.has_chat_template))
         self.api.include_router(scan_routes(scanner))
@@ -166,7 +177,7 @@ class Replica:
         return bool(self.config.args.chat_template or own)
 
     def describe(self) -> dict[str, Any]:
-        policy, profile = self.policy.current, self.policy.profile
+        policy, profile = self.policy.current, self.policy.current.profile
         return self.engine_facts | {
             "layers": self.config.layers,
             "heads": self.config.heads,
@@ -208,7 +219,8 @@ class Replica:
                     await self.limits.drain()
         await self._flush_recording()
         self.relay.analyzers.close()  # the other actors go next, and that is no loss
-        self.relay.policy_actor.stopping = True
+        for actor in self.relay.policy_actors.all:
+            actor.stopping = True
 
     async def _flush_recording(self) -> None:
         if self.relay.recorder:

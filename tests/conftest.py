@@ -1,3 +1,6 @@
+import os
+from tempfile import TemporaryDirectory
+
 import pytest
 
 from serving.embedded.environment import keep_vllm_local
@@ -5,6 +8,10 @@ from serving.garbage import pause_while_importing
 
 pause_while_importing()
 keep_vllm_local()  # the engines that tests start themselves, as those of `headwatch` are
+
+# Servers keep their stores and take their thresholds here, and not in the user's own folders.
+HOME = TemporaryDirectory(prefix="headwatch-tests-")
+os.environ["XDG_STATE_HOME"] = HOME.name
 
 # The files and folders that take minutes. Started first, and the longest first, they leave short
 # ones for the processes to end together on. Files that share a server run in this order too.

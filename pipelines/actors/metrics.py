@@ -1,4 +1,4 @@
-"""One Prometheus endpoint, in the policy actor, that asks every other part when it is scraped.
+"""One Prometheus endpoint, in the first policy actor, that asks the other parts when scraped.
 
 Ray's own exporter would rename these metrics (`ray_headwatch_...`, `ray_vllm_...`) and delay them.
 """
@@ -6,7 +6,7 @@ Ray's own exporter would rename these metrics (`ray_headwatch_...`, `ray_vllm_..
 import asyncio
 import errno
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,24 +43,21 @@ class Endpoint(NamedTuple):
     host: str
     port: int
     tokens: tuple[SecretStr, ...] | None = None  # a scrape of scores needs one; None: no key is set
+    peers: tuple[str, ...] = ()  # the deployments whose metrics it serves too
+    policy_actors: tuple[str, ...] = ()  # the same, for the policy actors after the first
 
 
-def serve_metrics(
-    endpoint: Endpoint,
-    deployments: tuple[str, ...],
-    scores: Container[str],
-    has_clients: Callable[[], bool],
-) -> None:
-    """`scores` names the metrics that need a token. The caller may add to it later."""
-    handles = [handle_of(name) for name in deployments]
+def serve_metrics(endpoint: Endpoint, own: Callable[[bool], list[Metric]]) -> None:
+    """`own` gives this actor's metrics. Policy actors are told whether the scrape has a token."""
+    peers, policy_actors = ([*map(handle_of, n)] for n in (endpoint.peers, endpoint.policy_actors))
     loop = asyncio.get_running_loop()
 
     def app(environ: dict[str, Any], respond: Any) -> Any:
         token = bearer_token(environ.get("HTTP_AUTHORIZATION", ""))
-        keyless = endpoint.tokens is None and not has_clients()
-        allowed = keyless or matches_any_key(token, endpoint.tokens or ())
+        has_token = matches_any_key(token, endpoint.tokens or ())
+        asked = [(each,) for each in peers] + [(each, has_token) for each in policy_actors]
         registry = CollectorRegistry()
-        registry.register(_Scrape(handles, loop, hidden=() if allowed else scores))
+        registry.register(_Scrape(own(has_token), asked, loop))
         return prometheus_client.make_wsgi_app(registry)(environ, respond)
 
     deadline, empty = time.monotonic() + BIND_SECONDS, CollectorRegistry()
@@ -78,15 +75,15 @@ def serve_metrics(
 class _Scrape(Collector):
     """Gathers the metrics of this process, of the other actors, and of Serve on each node."""
 
-    handles: list[Any]
+    own: list[Metric]
+    asked: list[tuple]  # each deployment's handle, and the arguments of its method `metrics`
     loop: asyncio.AbstractEventLoop  # the actor's, since Serve's handles work on no other
-    hidden: Container[str]  # the names of the metrics to leave out
 
     def collect(self) -> Iterator[Metric]:
-        calls = [_of_deployment(handle) for handle in self.handles]
+        calls = [_of_deployment(*each) for each in self.asked]
         calls += [asyncio.to_thread(_of_serve, node) for node in ray.nodes() if node["Alive"]]
         parts = [asyncio.run_coroutine_threadsafe(call, self.loop) for call in calls]
-        families = {family.name: family for family in collect()}
+        families = {family.name: family for family in self.own}
         for part in parts:
             if error := part.exception():
                 logger.warning("A scrape lacks some metrics: %r", error)
@@ -98,12 +95,11 @@ class _Scrape(Collector):
             if family.name in SUMMED:
                 total = sum(sample.value for sample in family.samples)
                 family.samples = [family.samples[0]._replace(value=total)]
-            if family.name not in self.hidden:
-                yield family
+            yield family
 
 
-async def _of_deployment(handle: Any) -> list[Metric]:
-    answers, _ = await call_all(handle, TIMEOUT_SECONDS, "metrics")
+async def _of_deployment(handle: Any, *args: Any) -> list[Metric]:
+    answers, _ = await call_all(handle, TIMEOUT_SECONDS, "metrics", *args)
     return [family for answer in answers for family in answer]
 
 

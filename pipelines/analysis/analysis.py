@@ -64,7 +64,9 @@ class Analysis:
         layout, result = Layout.from_schema(snapshot.schema), AnalysisResult()
         if not (segments := [segment for segment in decode(snapshot) if segment.rows]):
             return result
-        result.profile = self.profile.hash if self.profile and self._detectors(layout) else None
+        result.detectors = (
+            self.profile.detectors if self.profile and self._detectors(layout) else ()
+        )
         waiting, searches = load(layout, segments, self.device), list[Search]()
         # An addition needs the old sums and the new ones at once.
         most = self.batch_bytes // History(layout.heads, self.method).nbytes(0, layout.torch_dtype)

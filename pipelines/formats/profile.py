@@ -69,6 +69,15 @@ class Profile:
     def signals(self) -> tuple[str, ...]:
         return tuple(signal for signal in self.manifest.signals if is_detector(signal))
 
+    @cached_property
+    def detectors(self) -> tuple[tuple[str, str], ...]:
+        """Each signal, with a hash of all that its scores depend on. Thresholds are not in it."""
+        model = self.manifest.model_dump_json(exclude={"version", "signals"}).encode()
+        packed = ((name, safetensors.numpy.save(self._weights(name))) for name in self.signals)
+        return (
+            *sorted((name, hashlib.sha256(model + own).hexdigest()[:12]) for name, own in packed),
+        )
+
     def probes_prompt(self, signal: str) -> bool:
         return f"{signal}/{PROMPT}" in self.arrays
 

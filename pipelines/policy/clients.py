@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from pipelines.errors import UserError
 from pipelines.formats.profile import Profile
@@ -43,6 +43,7 @@ class PolicyFile(Policy, frozen=True):
     clients: Annotated[
         tuple[Client, ...] | None, BeforeValidator(lambda it: None if fold(it) == "anyone" else it)
     ] = None
+    _profile: Profile | None = PrivateAttr(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -92,6 +93,11 @@ class PolicyFile(Policy, frozen=True):
             for name, each in named.items()
         }
 
+    @property
+    def profile(self) -> Profile | None:
+        """The one that it was prepared with."""
+        return self._profile
+
     def of(self, client: str) -> Policy:
         """A client that the file does not have gets the top level's."""
         return self.policies.get(client) or self.policies[DEFAULT_CLIENT]
@@ -100,6 +106,7 @@ class PolicyFile(Policy, frozen=True):
         self, layers: tuple[int, ...], heads: tuple[int, ...], profile: Profile | None
     ) -> None:
         super().prepare(layers, heads, profile)
+        self._profile = profile  # type: ignore[misc]  # private, and so not frozen
         for client in self.clients or ():
             try:
                 client.prepare(layers, heads, profile)

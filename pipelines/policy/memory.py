@@ -1,8 +1,10 @@
-"""The reports that are kept, within a bound in bytes."""
+"""The reports that a policy actor keeps in memory, within a bound in bytes."""
 
+import heapq
 from collections import OrderedDict
 from itertools import chain
 
+from pipelines.policy.query import Query, position_of
 from pipelines.policy.report import Report
 
 
@@ -49,6 +51,15 @@ class ReportMemory:
         latest = {report.subject.choice: report for report in found}  # of a choice's passes
         return [latest[choice] for choice in sorted(latest)]
 
-    def newest_first(self) -> list[Report]:
-        reports = reversed(self.by_sequence.values())
-        return sorted(reports, key=lambda report: -report.subject.created)
+    def matching(self, query: Query) -> list[Report]:
+        """Newest first, and one more than the limit, to show whether another page follows."""
+        found = filter(query.matches, reversed(self.by_sequence.values()))
+        return heapq.nlargest(query.limit + 1, found, lambda report: position_of(report.subject))
+
+    def of_choice(self, request: str, choice: int) -> list[Report]:
+        own = (report for report in self.by_sequence.values() if report.subject.request == request)
+        return [report for report in own if report.subject.choice == choice]
+
+    def note_stored(self, sequence: str) -> None:
+        if report := self.by_sequence.get(sequence):
+            report.stored = True

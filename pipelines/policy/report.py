@@ -4,7 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -68,6 +68,11 @@ class Subject:
     passes: int = 1  # of the model over its request, with this one
     cuts: tuple[Cut, ...] = ()  # what earlier passes, or earlier turns, have found
     redactions: tuple[Passage, ...] = ()  # what was removed from its prompt for those
+    detectors: tuple[tuple[str, str], ...] = ()  # its profile's `detectors`
+    turn: tuple[str | None, str | None] = None, None  # names its prompt, and the one it continues
+
+    def without_profile(self, reason: Reason) -> "Subject":
+        return replace(self, profile=None, detectors=(), unread=reason)
 
     def unchecked_by(self, policy: Policy) -> Reason | None:
         """Why the sequence is unchecked in any case: a rule needs a detector that can't read it."""
@@ -113,7 +118,12 @@ class Report:
         # For each rule now past its threshold: the windows in a row, and the step before the first.
         self._streaks: dict[Rule, tuple[int, int]] = {}
         self.fired_rules = {each["rule"] for each in self.fired}
-        self._text: dict[str, Any] = {}
+        # Each signal's lowest and highest value. What was cut has its score from an earlier pass.
+        self.ranges: dict[str, tuple[float, float]] = {}
+        self._widen((each["signal"], each["value"]) for each in self.fired)
+        self.label: int | None = None  # an operator's: 0 is harmless, and 1 an attack
+        self.stored = False
+        self.text: dict[str, Any] = {}
         self._text_bytes = 0
 
     @property
@@ -136,16 +146,20 @@ class Report:
         return self.policy.enforces and (self.action == "block" or self.cuts is not None)
 
     @property
-    def nbytes(self) -> int:
+    def windows_bytes(self) -> int:
         windows = len(self._pinned) + len(self._latest)
-        findings = windows * self._pinned[0].nbytes if windows else 0
+        return windows * self._pinned[0].nbytes if windows else 0
+
+    @property
+    def nbytes(self) -> int:
         fired = sum(512 + 768 * len(each.get("passages", ())) for each in self.fired)
         return (
             2048
             + len(self.subject.id)
             + len(self.subject.user or "")
             + fired
-            + findings
+            + 128 * len(self.ranges)
+            + self.windows_bytes
             + self._text_bytes
         )
 
@@ -157,6 +171,7 @@ class Report:
             finding.forget_detectors()
         if self.policy.lacks_plugin(finding):
             self.gap = self.gap or "plugin_failed"
+        self._widen(finding.signals.items())
         names, pin = [], self.windows == 0
         streaks, self._streaks = self._streaks, {}
         for rule in self.policy.rules:
@@ -178,7 +193,7 @@ class Report:
                 pin = True
                 self.fired_rules.add(rule.name)
                 where = {"rule": rule.name, "signal": rule.signal, "step": finding.step}
-                what = {**reading._asdict(), "threshold": rule.threshold}
+                what = {**reading._asdict(), "threshold": rule.threshold, "action": action}
                 if found is not None:
                     what["passages"] = [each.to_json() for each in found if each.start < each.end]
                 self.fired.append(where | what)
@@ -186,6 +201,12 @@ class Report:
         self.windows += 1
         self._step = finding.step
         return names
+
+    def _widen(self, values: Iterable[tuple[str, float | None]]) -> None:
+        for name, value in values:
+            if value is not None:
+                lowest, highest = self.ranges.get(name, (value, value))
+                self.ranges[name] = min(lowest, value), max(highest, value)
 
     def _act(self, rule: Rule, reading: Reading, found: list[Passage] | None) -> Action | None:
         """What a rule that fires does. `found` is None if its passages are not known."""
@@ -216,8 +237,8 @@ class Report:
     def keep_text(self, prompt_length: int, tokens: list[str], removed: Sequence[str] = ()) -> None:
         """Store the text of the prompt's and the released tokens, and of each of the redactions."""
         compact = bytes(memoryview(orjson.dumps(tokens)))  # a copy, as orjson over-allocates
-        self._text = {"prompt_length": prompt_length, "tokens": orjson.Fragment(compact)}
-        self._text |= {"removed": removed} if removed else {}
+        self.text = {"prompt_length": prompt_length, "tokens": orjson.Fragment(compact)}
+        self.text |= {"removed": removed} if removed else {}
         self._text_bytes = len(compact) + sum(map(sys.getsizeof, removed))
 
     def outcome(self) -> Outcome:
@@ -241,22 +262,23 @@ class Report:
             "client": subject.client,
             "user": subject.user,
             "policy": self.policy.hash,
+            "mode": self.policy.mode,
             "profile": subject.profile,
             "status": self.status,
             "reason": self.reason,
             "action": self.action,
             "enforced": self.enforced,
+            "label": self.label,
+            "ranges": self.ranges,
             "fired": self.fired,
             "redactions": [each.to_json() for each in in_order(redactions)],
         } | ({"superseded": True} if self.superseded else {})
-        if not windows:
-            return report
+        return report | self.windows_to_json() | self.text if windows else report
+
+    def windows_to_json(self) -> dict[str, Any]:
         findings = sorted([*self._pinned, *self._latest], key=lambda finding: finding.step)
-        return report | {
-            "windows": [finding.to_json() for finding in findings],
-            "windows_omitted": self.windows - len(findings),
-            **self._text,
-        }
+        windows = [finding.to_json() for finding in findings]
+        return {"windows": windows, "windows_omitted": self.windows - len(windows)}
 
 
 def _fired_earlier(cuts: Iterable[Cut]) -> list[dict[str, Any]]:
@@ -267,7 +289,7 @@ def _fired_earlier(cuts: Iterable[Cut]) -> list[dict[str, Any]]:
     return [
         {"rule": rule, "signal": own[0].signal, "step": 1}
         | Reading(max(cut.value for cut in own))._asdict()
-        | {"threshold": own[0].threshold}
+        | {"threshold": own[0].threshold, "action": "redact"}
         | {"passages": [each.to_json() for each in in_order(cut.passage for cut in own)]}
         for rule, own in by_rule.items()
     ]

@@ -196,6 +196,14 @@ class Policy(Section, frozen=True):
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
 
     @property
+    def rates(self) -> dict[str, list[float]]:
+        """For each signal that a rule reads: the false-positive rates that are asked for."""
+        rates: dict[str, list[float]] = {rule.signal: [] for rule in self.rules}
+        for rule in self.rules:
+            rates[rule.signal] += filter(None, [rule.false_positive_rate])
+        return rates
+
+    @property
     def enforces(self) -> bool:
         return self.mode == "enforce"
 

@@ -1,5 +1,6 @@
 """What a request that runs the model goes through first, whether it generates or scans."""
 
+import zlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from starlette.types import Scope
 
 from serving.api.exchange import Exchange
 from serving.api.limits import Limits
-from serving.clients.keys import CALLER
+from serving.clients.keys import CALLER, Caller
 from serving.clients.quotas import Quotas
 from serving.prompts.redaction import Memory, Redaction, new_memory
 from serving.prompts.untrusted import Trust
@@ -24,10 +25,14 @@ class Admission:
     policy: LivePolicy
     relay: Relay
     limits: Limits
-    quotas: Quotas
+    quotas: list[Quotas]
     tracer: Tracer
     model: str
     cuts: Memory = field(default_factory=new_memory)
+
+    def quotas_of(self, caller: Caller) -> Quotas:
+        """Every replica must choose the same policy actor for a client."""
+        return self.quotas[zlib.crc32(caller.name.encode()) % len(self.quotas)]
 
     @asynccontextmanager
     async def admit(
@@ -38,7 +43,7 @@ class Admission:
         A client gets its own room back sooner, with its answer, so that it can send the next.
         """
         caller, policy = CALLER.get(), CALLER.get().policy
-        account = await self.quotas.admit(caller.client, sequences)
+        account = await self.quotas_of(caller).admit(caller.client, sequences)
         try:
             if policy.enforces and not await self.relay.wait_for_room(policy.timeout_seconds):
                 raise self.limits.overloaded("analyzers", "The analyzers are behind.")
@@ -46,7 +51,7 @@ class Admission:
         except BaseException:
             account.release(sequences)
             raise
-        parts = scope, self.tracer, self.model, caller, self.policy.profile
+        parts = scope, self.tracer, self.model, caller
         exchange = Exchange(*parts, account, scans)
         try:
             yield exchange

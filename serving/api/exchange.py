@@ -10,7 +10,6 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from pipelines.actors import tracing
-from pipelines.formats.profile import Profile
 from pipelines.messages import Verdict
 from pipelines.policy.report import ACTIONS, STATUSES, Subject
 from serving.clients.keys import Caller
@@ -28,13 +27,13 @@ class Exchange:
         tracer: Tracer,
         model: str,
         caller: Caller,
-        profile: Profile | None,
         account: Account | None = None,
         scans: bool = False,
     ) -> None:
         self.id, self.path = uuid.uuid4().hex, scope["path"]
         self.state = scope.setdefault("state", {})  # where vLLM leaves the response's id
-        self.model, self.caller, self.policy, self.profile = model, caller, caller.policy, profile
+        self.model, self.caller = model, caller
+        self.policy, self.profile = caller.policy, caller.profile
         self.account, self.scans = account or Account(), scans
         self.user: str | None = None
         self.background: asyncio.Task | None = None  # of vLLM's, if it goes on after the response
@@ -53,7 +52,9 @@ class Exchange:
             "url.path": self.path,
             "headwatch.client": caller.name,
         }
-        parent = tracing.extract(Headers(scope=scope))
+        headers = Headers(scope=scope)
+        *_, self.session = "", *headers.getlist("x-session-id")
+        parent = tracing.extract(headers)
         self.span = tracer.start_span(f"{operation} {model}", parent, SpanKind.SERVER, attributes)
 
     @property

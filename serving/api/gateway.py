@@ -62,7 +62,7 @@ class Gateway:
             if not generates:
                 self._admit_other(path, scope, caller)
             if generates or path in SCANNING:  # before its body has cost anything
-                self.admission.quotas.check(caller.client)
+                self.admission.quotas_of(caller).check(caller.client)
             async with (
                 limits.body(scope, receive, caller.name) as body,
                 sending_in_time(send) as respond,

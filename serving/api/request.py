@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from pipelines.policy.report import Subject
 from serving.api.exchange import Exchange
 from serving.attention.options import AttentionOptions
 from serving.prompts.redaction import Redaction
+from serving.prompts.turns import name_turn
 from serving.relay.sequence import Sequence
 
 CURRENT: ContextVar["WatchedRequest"] = ContextVar("request")
@@ -56,10 +57,13 @@ class WatchedRequest:
         finally:
             CURRENT.reset(token)
 
-    def add_choices(self, count: int, engine_id: str, redaction: Redaction | None) -> list[Subject]:
+    def add_choices(
+        self, count: int, engine_id: str, redaction: Redaction | None, tokens: Iterable[int] = ()
+    ) -> list[Subject]:
         """Choices are numbered in the order in which vLLM asks for them, as in its response."""
         exchange, first = self.exchange, self.first_choice + self.choices
         self.choices += count
+        turn = name_turn(exchange.caller.name, exchange.session, redaction, tokens)
         return [
             Subject(
                 sequence=f"{exchange.id}.{choice}.{self.passes}",
@@ -75,6 +79,8 @@ class WatchedRequest:
                 passes=self.passes,
                 cuts=(*redaction.cuts.values(),) if redaction else (),
                 redactions=(*redaction.removed,) if redaction else (),
+                detectors=exchange.profile.detectors if exchange.profile else (),
+                turn=turn,
             )
             for choice in range(first, first + count)
         ]

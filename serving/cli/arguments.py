@@ -168,6 +168,12 @@ def _add_calibrate_and_eval(commands: Any, argv: list[str]) -> None:
         "the shipped ones)",
     )
     fit.add_argument(
+        "--store", metavar="URL", help="refit only the thresholds, on a server's stored reports"
+    )
+    fit.add_argument(
+        "--since", metavar="TIME", help="the first of those to use, in Unix seconds or ISO 8601"
+    )
+    fit.add_argument(
         "--force", action="store_true", help="write the profile even if its recall has collapsed"
     )
     fit.add_argument(

@@ -13,6 +13,7 @@ import httpx
 from pydantic import SecretStr
 
 from pipelines.errors import UserError
+from pipelines.store.address import NONE
 from serving.cli.arguments import read_settings
 from serving.cli.launch import launch, url
 from serving.console import printable
@@ -92,6 +93,7 @@ def connect(args: Namespace, scans: bool = False) -> Iterator[Connection]:
     ports = zip(("port", "metrics_port"), free_ports(2), strict=True)
     changes: dict[str, Any] = {n: port for n, port in ports if n not in settings.model_fields_set}
     changes["vllm_flags"] = ("--no-use-tqdm-on-load", *settings.vllm_flags)
+    changes["store"] = settings.store or SecretStr(NONE)  # each port would leave a file behind
     locked = settings.api_key or settings.policy  # which may have clients
     if locked and not settings.operator_key:  # which alone opens reports and scans
         changes["operator_key"] = (SecretStr(secrets.token_hex()),)

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
@@ -58,6 +59,8 @@ def launch(settings: Settings, scans: bool = False) -> Iterator[Any]:
         if settings.record and not address:
             check_folder(settings.record)
         export_protocol()
+        if settings.store and not address:
+            _check_store(settings)
         with progress(f"Checking {settings.model}"), quiet():  # the replica's vLLM logs it again
             import torch
             from ray import serve
@@ -156,6 +159,14 @@ def _quit(folder: Path, *_: object) -> NoReturn:
     """Stops a start. Libraries that are loading swallow KeyboardInterrupt, or crash on it."""
     on_stop(signal.SIG_IGN)
     abandon(folder, INTERRUPTED)
+
+
+def _check_store(settings: Settings) -> None:
+    from pipelines.store.database import check_store
+    from serving.settings.places import store_settings
+
+    if (store := store_settings(settings)) and (warning := check_store(store)):
+        print(warning, file=sys.stderr, flush=True)
 
 
 def _check_addresses(settings: Settings) -> None:

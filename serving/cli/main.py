@@ -19,6 +19,7 @@ COMMANDS = {
     "check": "serving.cli.commands.check:check",
     "new-key": "serving.cli.commands.new_key:new_key",
     "calibrate": "serving.cli.commands.calibrate:calibrate",
+    "calibrate --store": "serving.cli.commands.refit:refit",
     "eval": "serving.cli.commands.eval:evaluate",
     "analyze": "serving.cli.commands.analyze:analyze",
     "tune-lsh": "serving.cli.commands.tune_lsh:tune",
@@ -32,7 +33,8 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a character
     try:
         args = parse(sys.argv[1:])
-        status = resolve_name(COMMANDS[args.command])(args)
+        refits = args.command == "calibrate" and args.store is not None
+        status = resolve_name(COMMANDS[args.command + " --store" * refits])(args)
         sys.stdout.flush()
     except UserError as error:
         print(f"headwatch: {error}", file=sys.stderr)

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from pipelines.bearer import bearer_token, matches_any_key
+from pipelines.formats.profile import Profile
 from pipelines.policy.clients import Client, PolicyFile
 from pipelines.policy.report import DEFAULT_CLIENT
 from pipelines.policy.rules import Policy
@@ -22,6 +23,7 @@ class Caller:
     policy: Policy  # its own, as it was when the request came
     client: Client | None = None  # None for the API key and the operator key
     is_operator: bool = False
+    profile: Profile | None = None  # that the policy's thresholds come from
 
     @property
     def name(self) -> str:
@@ -40,11 +42,11 @@ class Keys:
     def identify(self, scope: Scope, file: PolicyFile) -> Caller:
         key, keyless = _sent_key(scope), not self.api and file.clients is None
         if matches_any_key(key, self.operator) or (keyless and not self.operator):
-            return Caller(file.of(DEFAULT_CLIENT), is_operator=True)
+            return Caller(file.of(DEFAULT_CLIENT), is_operator=True, profile=file.profile)
         if key and (client := file.by_key.get(sha256(key.encode()).hexdigest())):
-            return Caller(file.of(client.name), client)
+            return Caller(file.of(client.name), client, profile=file.profile)
         if keyless or matches_any_key(key, self.api):
-            return Caller(file.of(DEFAULT_CLIENT))
+            return Caller(file.of(DEFAULT_CLIENT), profile=file.profile)
         raise Refusal(401, "The key is missing or wrong: send it as the bearer token.")
 
     def require_operator(self, caller: Caller, what: str) -> None:

@@ -52,6 +52,8 @@ class OverQuota(Refusal):
 
 
 class Quotas:
+    """Those of the clients whose use one policy actor adds up."""
+
     def __init__(self, policy_actor: PolicyClient | None) -> None:
         """Without a policy actor, this is the only replica."""
         self.policy_actor, self.replica = policy_actor, uuid.uuid4().hex

@@ -1,4 +1,4 @@
-"""A replica's calls to the policy actor: updates go in order, as many at once as are waiting."""
+"""A replica's calls to the policy actors: updates go in order, as many at once as are waiting."""
 
 import asyncio
 import math
@@ -19,12 +19,33 @@ SPACING_SECONDS_PER_SEQUENCE, MAX_SPACING_SECONDS = 0.001, 0.02  # between two c
 STARTED_SPACINGS = 20  # news of a start waits for other updates, for up to so many spacings
 TIMEOUT_SECONDS = 10
 SILENCE_SECONDS = 3  # Serve holds a call to a dead actor until its successor has started
-PING_SECONDS = 1  # an idle replica calls this often, so that `answering` stays up to date
+# An idle replica calls this often, so that `answering` stays up to date.
+PING_SECONDS, SPARE_PING_SECONDS = 1, 10
+ACTOR_AWAY = "A policy actor is away, and with it the reports that were in its memory."
+
+
+class PolicyActors:
+    """A replica sends its sequences to one policy actor, and to the next while that one is away.
+
+    If it spread them over all, each further actor would add as many calls as it takes over.
+    """
+
+    def __init__(self, handles: list[Any], running: Sized, rank: int = 0) -> None:
+        home = rank % len(handles)
+        self.all = [PolicyClient(each, running, n != home) for n, each in enumerate(handles)]
+        self.preferred = self.all[home:] + self.all[:home]
+
+    @property
+    def answering(self) -> list["PolicyClient"]:
+        return [actor for actor in self.preferred if actor.answering]
+
+    def choose(self) -> "PolicyClient":
+        return next((actor for actor in self.preferred if actor.answering), self.preferred[0])
 
 
 class PolicyClient:
-    def __init__(self, handle: Any, running: Sized) -> None:
-        self.handle = handle
+    def __init__(self, handle: Any, running: Sized, spare: bool = False) -> None:
+        self.handle, self.spare = handle, spare
         self.running = running  # the replica's sequences
         self.waiting: list[tuple[Update, asyncio.Future[Verdict | None]]] = []
         self.last: asyncio.Future[Verdict | None] | None = None  # the answer to the latest update
@@ -82,12 +103,14 @@ class PolicyClient:
                     await asyncio.shield(after)
                 return await await_call(getattr(self.handle, method).remote(*args))
         except (OSError, RayActorError, RayServeException):
-            raise Refusal(503, "The policy actor, which keeps the reports, is away.") from None
+            raise Refusal(503, ACTOR_AWAY) from None
 
     async def _run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(PING_SECONDS):
+                async with asyncio.timeout(
+                    SPARE_PING_SECONDS if self.spare and not self.failed else PING_SECONDS
+                ):
                     await self.wake.wait()
             self.wake.clear()
             batch, self.waiting = self.waiting, []

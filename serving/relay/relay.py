@@ -18,7 +18,7 @@ from pipelines.log import logger
 from pipelines.messages import FAILED, AnalysisResult, Ended, Measured, Started, Verdict
 from pipelines.policy.report import Reason, Report
 from serving.relay.analyzer_client import AnalyzerClient
-from serving.relay.policy_client import PolicyClient
+from serving.relay.policy_client import PolicyActors
 from serving.relay.recorder import Recorder
 from serving.relay.sequence import Sequence
 from serving.transport import ranks
@@ -37,18 +37,18 @@ LAG_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 class Relay:
-    def __init__(self, pool: Any, policy_actor: Any, max_bytes: int) -> None:
+    def __init__(self, pool: Any, policy_actors: list[Any], max_bytes: int, rank: int = 0) -> None:
         self.max_bytes = max_bytes
         self.sequences: dict[str, Sequence] = {}
         self.shadows: list[Shadow] = []  # of each rank
         self.analyzers = AnalyzerClient(pool, max_bytes, self._take_result)
-        self.policy_actor = PolicyClient(policy_actor, self.sequences)
+        self.policy_actors = PolicyActors(policy_actors, self.sequences, rank)
         self.recorder: Recorder | None = None  # with --record
         self.texts: Callable[[list[int]], list[str]] | None = None  # with --keep-text
         self.entry_bytes = 0  # of the attention tokens that wait in their sequences
         self.admitting = asyncio.Lock()
         self.idle_tasks: dict[str, asyncio.Task] = {}  # of the preempted sequences
-        self.other_profiles: set[str | None] = set()  # the analyzers' mismatches, logged once each
+        self.other_profiles: set[tuple] = set()  # the analyzers' mismatches, logged once each
         self.replays = Counter("headwatch_replays", "Sequences sent again, to another analyzer")
         self.lag = Histogram(
             "headwatch_verdict_lag_seconds",
@@ -79,14 +79,14 @@ class Relay:
         """The part without which no sequence can be checked at present."""
         if not self.analyzers.queues:
             return "analyzer"
-        return None if self.policy_actor.answering else "policy actor"
+        return None if self.policy_actors.answering else "policy actor"
 
     # Tokens, from the engine.
 
     def watch(self, sequence: Sequence, marking: Marking | None) -> asyncio.Task[Verdict | None]:
         """Call this before the engine gets the sequence. The task ends with the final verdict."""
         self.sequences[name := sequence.subject.sequence] = sequence
-        sequence.pages = PageTable(self.shadows)
+        sequence.pages, sequence.policy_actor = PageTable(self.shadows), self.policy_actors.choose()
         if marking:
             sequence.marking = True
             marking.add_done_callback(partial(self._deliver, name, self._take_marks))
@@ -101,7 +101,7 @@ class Relay:
 
     def take_tokens(self, sequence: Sequence, tokens: Iterable[int], finished: bool) -> None:
         if not sequence.step:
-            self.policy_actor.send(Started(sequence.subject, sequence.policy))
+            sequence.policy_actor.send(Started(sequence.subject, sequence.policy))
         if sequence.extend(tokens, finished):
             self._forward(sequence)
 
@@ -163,7 +163,7 @@ class Relay:
         for name, entries in result.entries.items():
             self._deliver(name, self._take_entries, entries)
         for finding in result.findings:
-            self._deliver(finding.sequence, self._take_finding, finding, result.profile)
+            self._deliver(finding.sequence, self._take_finding, finding, result.detectors)
         for name, reason in result.failures.items():
             self._deliver(name, self._take_failure, reason)
         for name in result.missed:
@@ -184,18 +184,20 @@ class Relay:
             if self.entry_bytes > self.max_bytes:
                 sequence.fail("overloaded")
 
-    def _take_finding(self, sequence: Sequence, finding: Finding, profile: str | None) -> None:
-        if (ours := sequence.subject.profile) not in (None, profile):
-            if profile not in self.other_profiles:  # the pool is updated before the replicas are
-                logger.warning("An analyzer has profile %s, and this replica %s", profile, ours)
-                self.other_profiles.add(profile)
+    def _take_finding(self, sequence: Sequence, finding: Finding, detectors: tuple) -> None:
+        if (ours := sequence.subject.detectors) not in ((), detectors):
+            if detectors not in self.other_profiles:  # the pool is updated before the replicas are
+                logger.warning(
+                    "An analyzer has the weights %s, and this replica %s", detectors, ours
+                )
+                self.other_profiles.add(detectors)
             sequence.fail("profile_mismatch")
         elif sequence.policy.blocks_unchecked and sequence.policy.lacks_plugin(finding):
             sequence.fail("plugin_failed")
         elif sequence.take_finding(finding.step):
             passages = sequence.policy.take_passages(finding, sequence.marks)
             update = Measured(sequence.subject, sequence.policy, finding, passages)
-            answer = self.policy_actor.send(update)
+            answer = sequence.policy_actor.send(update)
             answer.add_done_callback(partial(self._take_verdict, sequence))
 
     def _take_failure(self, sequence: Sequence, reason: Reason) -> None:
@@ -222,8 +224,9 @@ class Relay:
     async def _renew_leases(self) -> None:
         while True:
             await asyncio.sleep(RENEW_SECONDS)
-            if self.sequences:
-                self.policy_actor.renew(list(self.sequences))
+            for actor in self.policy_actors.all:
+                if own := [n for n, each in self.sequences.items() if each.policy_actor is actor]:
+                    actor.renew(own)
 
     async def _follow(self, sequence: Sequence, wants_report: bool) -> Verdict | None:
         """Waits until the sequence is decided, frees what it holds, and closes its report."""
@@ -254,7 +257,7 @@ class Relay:
             texts = await asyncio.to_thread(self.texts, sequence.tokens[:released])
             ending.text = sequence.prompt_length, texts, sequence.removed
         for _ in range(ENDING_ATTEMPTS):
-            if verdict := await self.policy_actor.send(ending):
+            if verdict := await sequence.policy_actor.send(ending):
                 break
         if verdict and verdict != FAILED:
             return verdict

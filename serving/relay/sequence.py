@@ -22,6 +22,7 @@ from pipelines.policy.report import Cut, Reason, Subject
 from pipelines.policy.rules import Policy
 from serving.prompts.texts import OutputText
 from serving.relay.attention_log import AttentionLog
+from serving.relay.policy_client import PolicyClient
 from serving.transport.table import PageTable
 
 
@@ -31,7 +32,8 @@ async def _too_late(_: object) -> bool:
 
 class Sequence:
     steer: Callable[[list[Bias]], Awaitable[bool]]  # adds biases in the engine; False if too late
-    pages: PageTable  # where its rows are; the relay sets this
+    pages: PageTable  # where its rows are; the relay sets this and the next
+    policy_actor: PolicyClient
 
     def __init__(
         self,

@@ -210,7 +210,7 @@ class _Scan:
 
     async def _unreadable(self, choice: int) -> Reading:
         (subject,), policy = self._request(choice).add_choices(1, "", None), self.exchange.policy
-        await self.scanner.admission.relay.policy_actor.send(
+        await self.scanner.admission.relay.policy_actors.choose().send(
             Ended(subject, policy, "unreadable", 0)
         )
         (report := Report(subject, policy)).end("unreadable")

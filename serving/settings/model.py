@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ByteSize, Field, SecretStr
 
 from pipelines.errors import UserError
+from pipelines.store.address import parse_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOP_K = 1024
 KEYS = ("api_key", "operator_key")  # the settings that take several keys
-SECRETS = (*KEYS, "scrape_token")  # an error message never shows their values
+SECRETS = (*KEYS, "scrape_token", "store")  # an error message never shows their values
 
 
 def _selection(*words: str) -> BeforeValidator:
@@ -54,6 +55,10 @@ def _sidecar_url(value: Any) -> Any:
     return text
 
 
+def _store_url(value: Any) -> Any:
+    return value if isinstance(value, SecretStr) else parse_url(str(value))
+
+
 def _local_folder(value: Any) -> Any:
     if "://" in (text := str(value)) or not text.strip():
         raise ValueError("give a folder on this machine, such as a mounted volume")
@@ -68,6 +73,7 @@ Method = Annotated[
 Key = Annotated[SecretStr, BeforeValidator(_key)]
 Keys = Annotated[tuple[Key, ...], BeforeValidator(_as_list)]
 SidecarUrl = Annotated[str | None, BeforeValidator(_sidecar_url)]
+StoreUrl = Annotated[SecretStr, BeforeValidator(_store_url)]
 LocalFolder = Annotated[Path, BeforeValidator(_local_folder)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0)]
@@ -98,6 +104,7 @@ class Settings(BaseModel, frozen=True, validate_default=True):
     replicas: int = Field(1, ge=1, description="copies of the model")
     tensor_parallel_size: int = Field(1, ge=1, description="GPUs that each copy is split over")
     analyzers: int = Field(1, ge=1, description="size of the analyzer pool")
+    policy_actors: int = Field(1, ge=1, le=64, description="processes that judge the findings")
     max_replicas: int | None = Field(None, ge=1, description="add replicas under load, up to this")
     max_analyzers: int | None = Field(
         None, ge=1, description="add analyzers under load, up to this"
@@ -125,7 +132,15 @@ class Settings(BaseModel, frozen=True, validate_default=True):
     analyzer_bytes: Size | None = Field(
         None, description="histories that an analyzer may keep; by default what its device fits"
     )
-    report_bytes: Size = Field(ByteSize(256 << 20), description="size of the report store")
+    report_bytes: Size = Field(ByteSize(256 << 20), description="memory for recent reports")
+    store: StoreUrl | None = Field(
+        None,
+        description="sqlite:///PATH, postgresql://... or none; by default a file of the user's",
+    )
+    store_days: float = Field(
+        30, gt=0, allow_inf_nan=False, description="how long reports are kept"
+    )
+    store_bytes: Size = Field(ByteSize(10 << 30), description="the size of the store")
     keep_text: bool = Field(False, description="reports hold the text of their tokens")
     record: LocalFolder | None = Field(None, description="a folder to write rows and reports to")
     record_bytes: Size = Field(ByteSize(10 << 30), description="the cap on that folder")

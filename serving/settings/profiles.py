@@ -4,10 +4,11 @@ import shlex
 
 from analyzers.detectors import injection
 from pipelines.errors import UserError
-from pipelines.formats.profile import CURE, Profile, load_profile, shipped_profile
+from pipelines.formats.profile import CURE, MANIFEST, Profile, load_profile, shipped_profile
 from pipelines.policy.clients import PolicyFile
 from pipelines.policy.rules import Policy, default_policy
 from serving.settings.model import Settings
+from serving.settings.places import profile_folder
 
 MAX_SHOWN_RULES = 8
 NEED_ANSWERS = {"repetition.score", "ungrounded.score", "tools.repeats"}
@@ -15,8 +16,10 @@ NEED_ANSWERS |= {"svd.trend", "fingerprint.drift"}
 
 
 def choose_profile(settings: Settings) -> Profile | None:
-    """The profile that `--profile` names, or else the model's shipped one, if it has one."""
-    return load_profile(settings.profile) if settings.profile else shipped_profile(settings.model)
+    """The one that `--profile` names, or else the user's own for this model, or the shipped one."""
+    if settings.profile or (profile_folder(settings) / MANIFEST).exists():
+        return load_profile(settings.profile or profile_folder(settings))
+    return shipped_profile(settings.model)
 
 
 def usable_profile(

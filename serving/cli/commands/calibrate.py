@@ -9,8 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pipelines.errors import UserError
-from pipelines.formats.profile import MANIFEST, Profile, load_profile, shipped_profile
+from pipelines.formats.profile import load_profile, shipped_profile
 from serving.cli.arguments import check_writable, read_settings
+from serving.cli.commands.profile_folder import profile_to_replace, save_profile
 from serving.console import progress, quiet
 from serving.embedded.environment import keep_vllm_local
 from serving.offline.calibration.examples import Sampler
@@ -20,12 +21,14 @@ from serving.settings.model import Settings
 
 
 def calibrate(args: Namespace) -> None:
+    if args.since is not None:
+        raise UserError("--since chooses among stored reports: add --store URL, or remove it")
     settings, rows = read_inputs(args)
     for row in rows:
         row.group = getattr(row, args.split)
     check_writable(args.out, "--out", create=True)
     asked = load_profile(settings.profile) if settings.profile else None
-    replaced = _profile_to_replace(args.out, args.force)
+    replaced = profile_to_replace(args.out, args.force)
     shipped = shipped_profile(settings.model) if rows else None
     with open_sampler(settings, args.cache) as sampler:
         from serving.offline.calibration.fit import fit_profile, with_attacks
@@ -43,12 +46,10 @@ def calibrate(args: Namespace) -> None:
     earlier = [*by_hash.values(), *filter(None, [start])]
     try:
         profile = guarded(profile, earlier, args.force)
-        with _os_errors():
-            profile.save(args.out)
     finally:  # if the profile is refused, its figures show why
         for line in describe(profile, earlier):
             print(line, flush=True)
-    print(f"Wrote profile {profile.hash} of {profile.manifest.model} to {args.out}.")
+    save_profile(profile, args.out)
 
 
 def read_inputs(args: Namespace) -> tuple[Settings, list[Row]]:
@@ -74,20 +75,10 @@ def open_sampler(settings: Settings, cache: Path | None) -> Iterator[Sampler]:
             yield Sampler(engine, cache or Path(tmp))
 
 
-def _profile_to_replace(folder: Path, force: bool) -> Profile | None:
-    try:
-        return load_profile(folder)
-    except UserError as error:
-        if force or not (folder / MANIFEST).exists():
-            return None
-        cause = str(error).rpartition("; ")[0]  # without the advice, which is not meant for --out
-        raise UserError(f"{cause}; change --out, or give --force to replace it") from None
-
-
 @contextmanager
 def _os_errors() -> Iterator[None]:
     """Shows an OSError, which most likely means a full disk, as one message."""
     try:
         yield
     except OSError as error:
-        raise UserError(f"{error}; make room, or give another --cache or --out") from None
+        raise UserError(f"{error}; make room, or give another --cache") from None

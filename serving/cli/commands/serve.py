@@ -4,6 +4,7 @@ import sys
 import time
 from argparse import Namespace
 
+from pipelines.store.address import NONE, without_password
 from serving.cli.arguments import read_settings
 from serving.cli.launch import launch, url
 
@@ -12,6 +13,9 @@ def serve(args: Namespace) -> None:
     settings = read_settings(args)
     with launch(settings) as replicas:
         address = url(settings.host, settings.port)
+        from serving.settings.places import store_settings
+
+        store = store_settings(settings)
         print(
             replicas.explain_rules.remote().result(),
             "Headwatch is ready.",
@@ -19,6 +23,7 @@ def serve(args: Namespace) -> None:
             f"  Inspector   {address}/monitor/",
             f"  Reports     {address}/monitor/requests",
             f"  Metrics     {url(settings.host, settings.metrics_port)}/metrics",
+            f"  Store       {without_password(store.url) if store else NONE}",
             sep="\n",
             flush=True,
         )

@@ -56,7 +56,8 @@ class WatchedEngine:
         """Not a generator itself, so that choices are numbered in the order of the calls."""
         check_sampling(sampling_params, self.engine.model_config.max_model_len)
         request = CURRENT.get()
-        subjects = request.add_choices(sampling_params.n, request_id, prompt.get(REDACTION))
+        tokens = prompt.get("prompt_token_ids") or ()
+        subjects = request.add_choices(sampling_params.n, request_id, prompt.get(REDACTION), tokens)
         request.exchange.note_sampling(sampling_params)
         return self._generate(request, subjects, prompt, sampling_params, request_id, options)
 
@@ -83,10 +84,10 @@ class WatchedEngine:
             marking = asyncio.create_task(asyncio.to_thread(find))
             readable = not media or await marking is not None  # only media can hide them
         if lora:  # the profile was fitted to the model without this adapter
-            unread: Any = {"model": lora.lora_name, "profile": None, "unread": "profile_mismatch"}
-            subjects = [replace(subject, **unread) for subject in subjects]
+            subjects = [replace(each, model=lora.lora_name) for each in subjects]
+            subjects = [each.without_profile("profile_mismatch") for each in subjects]
         elif request.redactions and not readable:
-            subjects = [replace(each, profile=None, unread="unreadable") for each in subjects]
+            subjects = [each.without_profile("unreadable") for each in subjects]
         if request.abandoned:
             raise asyncio.CancelledError
         request.input_tokens += len(tokens)

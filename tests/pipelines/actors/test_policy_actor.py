@@ -10,6 +10,7 @@ from pipelines.actors import metrics
 from pipelines.actors.policy_actor import PolicyActor
 from pipelines.formats.profile import HELD_OUT, Profile
 from pipelines.messages import Ended, Measured
+from pipelines.policy.query import Query
 from pipelines.policy.rules import Policy
 from tests.pipelines.planted import HEADS, SIGNAL, profile
 from tests.pipelines.rig import make_finding, new_report
@@ -34,10 +35,9 @@ def judged(updates):
     """The verdicts, and the reports that are listed afterwards."""
 
     async def judge():
-        actor = PolicyActor({"default": AT_START}, 2**20, ("", 0))
-        return await actor.judge(updates), orjson.loads(await actor.recent(None, None, 9))[
-            "reports"
-        ]
+        actor = PolicyActor({"default": AT_START}, 2**20, None, metrics.Endpoint("", 0))
+        verdicts = await actor.judge(updates)
+        return verdicts, [orjson.loads(each.json) for each in await actor.recent(Query())]
 
     return asyncio.run(judge())
 

@@ -1,6 +1,7 @@
 from random import Random
 
 from pipelines.policy.memory import ReportMemory
+from pipelines.policy.query import Query
 from tests.pipelines.rig import make_finding, new_report
 
 SIZE = new_report().nbytes
@@ -48,7 +49,7 @@ def test_a_report_larger_than_the_store_does_not_empty_it():
     store = ReportMemory(5 * SIZE)
     flagged = add(store, "flagged", "flagged")
     add(store, "huge", "running", id="x" * 5 * SIZE)
-    assert list(store.newest_first()) == [flagged]
+    assert store.matching(Query()) == [flagged]
     assert store.nbytes == SIZE
 
 
@@ -58,7 +59,7 @@ def test_a_repeated_id_overwrites_nothing_and_the_newest_request_answers():
     old = add(store, "old-0", "flagged", request="old", created=1)
     first = add(store, "new-0", request="new", choice=0, created=2)
     assert store.find("cmpl-1") == [first, second]
-    assert list(store.newest_first()) == [first, second, old]
+    assert store.matching(Query()) == [second, first, old]
     same_instant = add(store, "newer", created=2)
     assert store.find("cmpl-1") == [same_instant]
 

@@ -28,7 +28,9 @@ def test_the_json_of_a_report():
     assert as_json(report)["status"] == "running"
     report.end(None)
     fired = {"rule": "sharp", "signal": "svd.ratio", "step": 1, "value": 41.5, "threshold": 40}
-    assert as_json(report, windows=False) == {
+    summary = as_json(report, windows=False)
+    assert summary.pop("ranges")["svd.ratio"] == [41.5, 41.5]
+    assert summary == {
         "id": "chatcmpl-1",
         "request": "r",
         "choice": 2,
@@ -39,12 +41,14 @@ def test_the_json_of_a_report():
         "client": "default",
         "user": None,
         "policy": policy.hash,
+        "mode": "monitor",
         "profile": None,
         "status": "checked",
         "reason": None,
         "action": "flag",
         "enforced": False,
-        "fired": [fired | {"layer": 7, "head": 0, "evidence": None}],
+        "label": None,
+        "fired": [fired | {"layer": 7, "head": 0, "evidence": None, "action": "flag"}],
         "redactions": [],
     }
     [window] = as_json(report)["windows"]

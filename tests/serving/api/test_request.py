@@ -33,7 +33,7 @@ def no_collector():
 
 
 def watched(policy):
-    exchange = Exchange({"path": "/", "headers": []}, NoOpTracer(), "m", Caller(policy), None)
+    exchange = Exchange({"path": "/", "headers": []}, NoOpTracer(), "m", Caller(policy))
     return WatchedRequest(exchange, None, AttentionOptions(None, [], False))
 
 

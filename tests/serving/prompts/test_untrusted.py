@@ -447,9 +447,8 @@ def test_an_image_makes_a_prompt_unreadable_under_m_rope(renderer, images, shown
             yield await asyncio.Future()
 
         vllm = Mock(generate=generate, model_config=model.config.model_config)
-        exchange = Exchange(
-            {"path": "/", "headers": []}, NoOpTracer(), "m", Caller(Policy()), profile()
-        )
+        caller = Caller(Policy(), profile=profile())
+        exchange = Exchange({"path": "/", "headers": []}, NoOpTracer(), "m", caller)
         plain = AttentionOptions(None, [], False)
         CURRENT.set(request := WatchedRequest(exchange, [prompt[REDACTION]], plain))
         outputs = WatchedEngine(vllm, Mock(), 32, {}, None).generate(prompt, SamplingParams(), "id")

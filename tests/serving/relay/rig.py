@@ -71,7 +71,7 @@ class Rig:
     def __init__(self, queue_rows=10_000, analyzers=1, errors=()):
         self.errors, self.findings, self.ended = list(errors), {}, {}
         judge = SimpleNamespace(judge=SimpleNamespace(remote=self.judge))
-        self.relay = Relay(Mock(), judge, queue_rows * LAYOUT.row_bytes)
+        self.relay = Relay(Mock(), [judge], queue_rows * LAYOUT.row_bytes)
         self.shadow = ShadowWriter(LAYOUT, 8000, BLOCK, 0)
         self.relay.shadows.append(self.shadow)
         self.client = self.relay.analyzers
@@ -94,8 +94,8 @@ class Rig:
             verdicts.append(Verdict("running", "allow", len(own)))
         return verdicts
 
-    def start(self, prompt, policy=None, marks=None, profile=None, grain=1):
-        subject = replace(new_report(sequence=next(self.names)).subject, profile=profile)
+    def start(self, prompt, policy=None, marks=None, detectors=(), grain=1):
+        subject = replace(new_report(sequence=next(self.names)).subject, detectors=detectors)
         sequence = Sequence(subject, policy or Policy(), prompt, INTERVAL, grain)
         sequence.wants_report = True
         if marks is not None:

@@ -29,15 +29,17 @@ def finished(rig, **options):
     ("ours", "theirs", "reason"),
     [
         ("a", "a", None),
-        (None, "a", None),
-        ("a", None, "profile_mismatch"),
+        ("", "a", None),
+        ("a", "", "profile_mismatch"),
         ("a", "b", "profile_mismatch"),
     ],
 )
 def test_a_finding_counts_only_if_the_replicas_own_profile_made_it(ours, theirs, reason):
+    ours, theirs = ((*(("injection.score", each) for each in own),) for own in (ours, theirs))
+
     async def run():
-        sequence, finding = finished(rig := Rig(), profile=ours)
-        rig.client.on_result(AnalysisResult([finding], profile=theirs))
+        sequence, finding = finished(rig := Rig(), detectors=ours)
+        rig.client.on_result(AnalysisResult([finding], detectors=theirs))
         await rig.ended[sequence]
         return sequence.reason
 

@@ -26,7 +26,9 @@ rules:
 def in_force_after(edit, path, whole=WHOLE):
     async def start():
         with patch.multiple(live_policy, load_value={}.get, store_value=Mock()):
-            return LivePolicy(first, path, (0,), (0,), None, "key", keyless=True).current
+            return LivePolicy(
+                first, path, (0,), (0,), None, path.parent, "key", keyless=True
+            ).current
 
     path.write_text(whole)
     first = load_policy(path)
