@@ -2,7 +2,7 @@
 
 import { address } from "./address.js";
 import { box, code, h, link, note } from "./dom.js";
-import { counted, number, whole } from "./format.js";
+import { counted, number, time, whole } from "./format.js";
 
 const step = (...children) => h("li", {}, children);
 const bound = ({ below, threshold }) => `${below ? "below" : "above"}: ${threshold}`;
@@ -18,15 +18,17 @@ export function advice(policy, signal, rule, scores, tried, filters) {
   return [calibration(policy, rule, scores, filters), note("To use exactly the tried threshold instead, ", byHand)];
 }
 
-function calibration(policy, { name, false_positive_rate: rate }, { rows, stride }, filters) {
+function calibration(policy, { name, false_positive_rate: rate }, { since, rows, stride }, filters) {
   const waiting = rows.filter(({ fired, label }) => fired && label === null).length;
   const alarms = link(address("requests", { ...filters, rule: name, label: "none" }), "Label the alarms");
-  const state = waiting ? `${stride > 1 ? "At least " : ""}${counted(waiting, "alarm")} of this period ${waiting > 1 ? "have" : "has"} no label.` : `Every alarm ${stride > 1 ? "in the sample" : "of this period"} has a label.`;
+  const state = waiting ? `${stride > 1 ? "At least " : ""}${counted(waiting, "alarm")} ${waiting > 1 ? "have" : "has"} no label.` : `Every alarm ${stride > 1 ? "in the sample " : ""}has a label.`;
+  const start = (filters.last || filters.since) && ` --since ${new Date(1000 * since).toISOString().replace(".000", "")}`;
   return h("ol", {}, [
     step(alarms, `. ${state} An alarm counts as harmless only once you have said so, and one without a label is left out.`),
     step(
-      `Run this where the server runs. It sets the threshold that flags at most ${number(100 * rate)}% of your harmless conversations, and needs ${whole(Math.ceil(1 / rate - 1))} or more of them. It refuses a threshold that loses too many attacks.`,
-      box("text command", "Command", policy.calibrate),
+      `Run this where the server runs. It sets the threshold that flags at most ${number(100 * rate)}% of all clients' harmless conversations${start ? ` since ${time(since)}` : ""}, and needs ${whole(Math.ceil(1 / rate - 1))} or more of them. It refuses a threshold that loses too many attacks.`,
+      box("text command", "Command", policy.calibrate, start),
+      policy.store.startsWith("postgresql:") && note("If the store needs a password, give it in ", code("PGPASSWORD"), "."),
     ),
     step("The server takes the new threshold within seconds, and this page then shows it as the one in force."),
   ]);

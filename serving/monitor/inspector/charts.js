@@ -4,7 +4,7 @@ import { controls, fill, h, labelled, note, section, setOptions } from "./dom.js
 import { number } from "./format.js";
 import { colour, draw, newPlot } from "./plot.js";
 
-const line = (name, x, y, color, dash) => ({ name, x, y, mode: "lines+markers", line: { color, dash } });
+const line = (name, x, y, color, dash) => ({ name, x, y, mode: "lines+markers", cliponaxis: false, line: { color, dash } });
 const stepsOf = (windows) => windows.map(({ step }) => step);
 
 function overSteps(steps, traces, yaxis) {
@@ -28,8 +28,9 @@ export function signalChart() {
     setOptions(select, names.map((name) => [name, name]), first);
     const steps = stepsOf(windows);
     const thresholds = new Set(fired.filter(({ signal }) => signal === select.value).map(({ threshold }) => threshold));
+    const rangemode = [...values(select.value), ...thresholds].some((value) => value < 0) ? "normal" : "nonnegative";
     const level = (value) => ({ ...line("threshold", [steps[0], steps.at(-1)], [value, value], colour("bad"), "dash"), mode: "lines" });
-    return draw(plot, overSteps(steps, () => [line("value", steps, values(select.value), colour("accent")), ...[...thresholds].map(level)]));
+    return draw(plot, overSteps(steps, () => [line("value", steps, values(select.value), colour("accent")), ...[...thresholds].map(level)], { rangemode }));
   }
   return { element, update };
 }

@@ -40,9 +40,9 @@ export const labelled = (text, control) => h("label", {}, `${text} `, control);
 export const box = (className, label, ...children) =>
   h("div", { className, tabIndex: 0, role: "group", "aria-label": label }, children);
 
-/** A cell is what goes into a `td`, or a `td` or `th` itself. */
+/** A cell is what goes into a `td`, or a `td` or `th` itself. It names its column for phones. */
 export function table(columns, rows) {
-  const cell = (item) => (item instanceof HTMLTableCellElement ? item : h("td", {}, item));
+  const cell = (item, i) => (item instanceof HTMLTableCellElement ? item : h("td", { "data-column": columns[i] }, item));
   const head = h("tr", {}, columns.map((name) => h("th", { scope: "col" }, name)));
   const body = rows.map((row) => h("tr", {}, row.map(cell)));
   return h("table", {}, h("thead", {}, head), h("tbody", {}, body));

@@ -7,19 +7,20 @@ import { ANY, choice, named, periodFilter, periodOf } from "./filters.js";
 import { percent, whole } from "./format.js";
 import { inUse, poll, restartable } from "./live.js";
 import { timeline } from "./timeline.js";
-import { outcomeOf } from "./verdict.js";
+import { OUTCOMES, outcomeOf } from "./verdict.js";
 
 /** Every sequence is in just one of these, and each is a filter of the list. */
 const GROUPS = [
+  ["Unchecked", "accent", { status: "unchecked" }],
   ["Allow", "good", { status: "checked", action: "allow" }],
   ["Flag", "warn", { status: "checked", action: "flag" }],
   ["Redact", "cut", { status: "checked", action: "redact" }],
   ["Block", "bad", { status: "checked", action: "block" }],
-  ["Unchecked", "accent", { status: "unchecked" }],
-  ["Cancelled", "quiet", { status: "cancelled" }],
 ];
 
-const among = (counts, filter) => counts.filter((each) => Object.entries(filter).every(([name, value]) => each[name] === value));
+/** The counts have a status of their own for the cancelled, which the list has among the unchecked. */
+const asListed = ({ status, ...rest }) => ({ ...rest, status: status === "cancelled" ? "unchecked" : status });
+const among = (counts, filter) => counts.filter((each) => Object.entries(filter).every(([name, value]) => asListed(each)[name] === value));
 const sum = (counts) => counts.reduce((total, { count }) => total + count, 0);
 const checkedShare = (counts) => percent(sum(among(counts, { status: "checked" })), sum(counts));
 
@@ -64,9 +65,9 @@ function tiles(counts, list) {
   ]);
 }
 
-/** How many were cut or stopped, and how many only would have been. */
+/** How many were cut, stopped or cancelled, and how many only would have been. */
 const effects = (counts) =>
-  [...Map.groupBy(counts, outcomeOf)].filter(([{ done, would }]) => done || would).map(([{ words }, own]) => h("div", {}, `${whole(sum(own))} ${words}`));
+  [...Map.groupBy(counts, outcomeOf)].filter(([outcome]) => outcome.done || outcome.would || outcome === OUTCOMES.cancelled).map(([{ words }, own]) => h("div", {}, `${whole(sum(own))} ${words}`));
 
 const countLink = (count, href) => (count ? link(href, whole(count)) : h("span", { className: "quiet" }, "0"));
 
@@ -78,7 +79,7 @@ function byClient(counts, list) {
     checkedShare(own),
     ...GROUPS.map(([, , filter]) => countLink(sum(among(own, filter)), list({ client, ...filter }))),
   ]);
-  return section("By client", box("scroll numbers", "Clients", table(["Client", "Sequences", "Checked", ...GROUPS.map(([title]) => title)], rows)));
+  return section("By client", box("scroll numbers wide", "Clients", table(["Client", "Sequences", "Checked", ...GROUPS.map(([title]) => title)], rows)));
 }
 
 function byRule({ rules, clients }, list) {

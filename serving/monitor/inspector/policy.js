@@ -60,7 +60,7 @@ function rulesOf(names, { mode, on_unchecked: unchecked, hash, rules }) {
   return section(
     `${names.length > 1 ? "Clients" : "Client"} ${names.join(", ")}`,
     h("p", {}, modeBadge(mode), ` ${MODES[mode]}`),
-    rows.length ? box("scroll", "Rules", table(["Rule", "Action", "Signal", "Fires", "Threshold from"], rows)) : warning("There are no rules, so nothing can fire."),
-    note(`An unchecked sequence ${unchecked === "block" ? "gets the verdict block" : "keeps the verdict that it has so far"}. Reports name this policy ${hash}.`),
+    rows.length ? box("scroll wide", "Rules", table(["Rule", "Action", "Signal", "Fires", "Threshold from"], rows)) : warning("There are no rules, so nothing can fire."),
+    note(`An unchecked sequence ${unchecked === "block" ? "gets the verdict block" : "keeps the verdict that it has so far"}. In reports, this policy has the hash ${hash}.`),
   );
 }

@@ -52,7 +52,7 @@ function explain(report) {
   return [
     h("div", { className: "controls spread" }, h("span", {}, verdict(report), " ", summary(report)), labelButtons(report)),
     status === "unchecked" && note("Not all of it was analyzed, so a rule may have been missed."),
-    report.fired.length ? box("scroll", "Fired rules", firedTable(report.fired)) : note(status === "running" ? "No rule has fired so far." : "No rule has fired."),
+    report.fired.length ? box("scroll wide", "Fired rules", firedTable(report)) : note(status === "running" ? "No rule has fired so far." : "No rule has fired."),
     facts({
       Time: time(report.created),
       Client: link(address("requests", { client }), client),
@@ -73,27 +73,28 @@ function summary(report) {
   const all = causes(report);
   const rules = all.filter(({ action }) => action === all[0].action).map(({ rule }) => rule);
   if (outcome === OUTCOMES.running || !rules.length) return null;
-  return `by ${rules.join(", ")}${outcome.would && report.mode === "monitor" ? ", in enforce mode" : ""}`;
+  return `by ${rules.join(", ")}${outcome.would && report.mode === "monitor" ? ", but its policy was in monitor mode" : ""}`;
 }
 
 /** A rule on the output fires again in every window of a loop, and gets one row for them all. */
-function firedTable(fired) {
+function firedTable({ fired, client }) {
+  const own = client === "default" ? {} : { client }; // whose rules may be others
   const rows = [...Map.groupBy(fired, (each) => (each.step > 1 ? each.rule : each)).values()].map((all) => {
     const { rule, action, signal, value, threshold, step } = all[0];
     const steps = all.length > 1 ? `${step} to ${all.at(-1).step}, ${all.length} times` : step;
-    return [rule, actionWord(action), link(address("tuning", { signal, rule }), signal), number(value, 6), number(threshold, 6), steps, place(all[0])];
+    return [rule, actionWord(action), link(address("tuning", { signal, rule, ...own }), signal), number(value, 6), number(threshold, 6), steps, place(all[0], all.at(-1))];
   });
   return table(["Rule", "Action", "Signal", "Value", "Threshold", "Step", "Where"], rows);
 }
 
 /** What fired in an earlier pass has no evidence, since those tokens are gone. */
-function place({ layer, head, evidence, passages = [] }) {
-  const text = evidence ? `tokens ${evidence.start}–${evidence.end - 1}` : passages.map(placeOf).join("; ");
+function place({ layer, head, evidence, passages = [] }, last) {
+  const text = evidence ? `tokens ${evidence.start}–${(last.evidence ?? evidence).end - 1}` : passages.map(placeOf).join("; ");
   return [layer != null && `layer ${layer}`, head != null && `head ${head}`, text].filter(Boolean).join(", ");
 }
 
 function signalTable({ ranges, windows, windows_omitted: omitted }) {
-  const rows = Object.entries(ranges).map(([name, range]) => [name, ...range.map((value) => number(value, 3))]);
+  const rows = Object.keys(ranges).sort().map((name) => [name, ...ranges[name].map((value) => number(value, 3))]);
   const dropped = windows.length ? `${counted(omitted, "window")} in between had to be dropped.` : "Only these ranges were kept of its windows, so there are no plots.";
   if (!rows.length) return note("No window has been analyzed.");
   return [box("scroll", "Signals by name", table(["Signal", "Lowest", "Highest"], rows)), omitted > 0 && note(dropped)];

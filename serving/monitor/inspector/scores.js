@@ -1,9 +1,9 @@
 // The sums behind the tuning view. A bound is { below, threshold }, where `below` is true or false.
 
 /** One row for each report, so that a new label counts in the sample too. */
-export function merge({ stride, sample, labelled }) {
+export function merge({ since, stride, sample, labelled }) {
   const rows = new Map([...labelled, ...sample].map((row) => [`${row.request}/${row.choice}`, row]));
-  return { stride, sample, rows: [...rows.values()] };
+  return { since, stride, sample, rows: [...rows.values()] };
 }
 
 export const boundOf = (rule) => ({ below: rule.below !== null, threshold: rule.threshold });

@@ -22,7 +22,7 @@ export function trial(scores, rule, query, onchange) {
   const range = rangeOf([...values, usual]);
   const exact = h("input", { type: "number", step: "any", value: Number(tried.threshold.toPrecision(6)), oninput, onchange: keep });
   const slider = h("input", { type: "range", min: range[0], max: range[1], step: (range[1] - range[0]) / 1000, value: tried.threshold, "aria-label": "Slide the threshold", oninput, onchange: keep });
-  const [plot, sums, changes] = [newPlot("The signal's distribution"), box("scroll numbers", "Comparison"), h("div")];
+  const [plot, sums, changes] = [newPlot("The signal's distribution"), box("scroll numbers wide", "Comparison"), h("div")];
 
   function oninput({ target }) {
     if (!isFinite(target.valueAsNumber)) return;

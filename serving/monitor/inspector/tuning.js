@@ -35,9 +35,9 @@ export async function showTuning({ open, restoreScroll, followPolicy, signal: le
     side.offer(named(["above", "below"]));
     client.offer([ANY, ...named(Object.keys(policy.clients))]);
     [rules.hidden, side.hidden] = [reading.length < 2, !!rule];
-    const differ = !query.client && new Set(Object.values(policy.clients).map(({ hash }) => hash)).size > 1;
+    const differ = !query.client && new Set(Object.values(policy.clients).map(({ rules }) => JSON.stringify(rules))).size > 1;
     const words = rule ? ["The rule ", h("strong", {}, rule.name), ` fires ${conditionOf(rule)}.`] : "No rule reads this signal.";
-    fill(head, rejectionWarnings(policy), h("p", { role: "status" }, words, differ && " Some clients have another policy: choose one to compare with its rules."));
+    fill(head, rejectionWarnings(policy), h("p", { role: "status" }, words, differ && " Some clients have other rules: choose a client to compare with its own."));
   }
 
   function showScores() {
@@ -45,9 +45,9 @@ export async function showTuning({ open, restoreScroll, followPolicy, signal: le
     if (!scores.rows.length) return fill(body, h("section", {}, note("No stored report of this period has a value of this signal.")));
     const how = h("div");
     const { last, since, until, client } = query;
-    const filters = { last: since || until ? "" : last || "24h", since, until, client };
+    const filters = { last, since, until, client };
     const { elements, show } = trial(scores, rule, query, (tried) => fill(how, advice(policy, query.signal, rule, scores, tried, filters)));
-    const sample = `${counted(answer.sample.length, "report")} since ${time(answer.since)}${answer.stride > 1 ? `, a sample of one in ${whole(answer.stride)}` : ""}.`;
+    const sample = `${counted(answer.sample.length, "report")}${answer.since ? ` since ${time(answer.since)}` : ""}${answer.stride > 1 ? `, a sample of one in ${whole(answer.stride)}` : ""}.`;
     fill(body, note(sample), elements, section("Put it in force", how));
     show();
     restoreScroll();
@@ -63,7 +63,7 @@ export async function showTuning({ open, restoreScroll, followPolicy, signal: le
     }).catch((error) => void fill(body, warning(error.message)));
   });
 
-  open("Tuning", controls(signals, rules, side, periodFilter(query, change, "24h"), client), head, body);
+  open("Tuning", controls(signals, rules, side, periodFilter(query, change, ""), client), head, body);
   followPolicy((latest) => {
     const reload = latest.profile !== policy?.profile; // new weights give other scores
     policy = latest;
