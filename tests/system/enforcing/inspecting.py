@@ -1,5 +1,6 @@
 """What the inspector's tests do in the browser."""
 
+import time
 from urllib.parse import urlencode
 
 import pytest
@@ -54,6 +55,14 @@ def go(page, view):
 
 def visit(page, view, **query):
     page.evaluate("address => location.hash = address", f"{view}?{urlencode(query)}")
+
+
+def choose_period(page, **ends):
+    """`From` and `To` are in Unix seconds."""
+    page.get_by_label("Period").select_option("from, to")
+    for name, moment in ends.items():
+        text = time.strftime("%FT%T", time.localtime(moment)).removesuffix(":00")
+        page.get_by_label(name, exact=True).fill(text)
 
 
 def open_report(page, report):

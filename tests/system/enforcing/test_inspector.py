@@ -92,7 +92,7 @@ def test_the_list_is_live_and_a_cancelled_request_is_no_block(page, server):
     body = {"prompt": "Once upon a time", "max_tokens": 2000, "ignore_eos": True, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body):
         expect(rows.locator("td:nth-child(4)")).to_have_text(["running"])
-    page.get_by_label("Status").select_option("cancelled")
+    page.get_by_label("Status").select_option("unchecked")
     expect(rows.locator("td:nth-child(4)")).to_have_text(["cancelled"])
     (report,) = server.http.get("/monitor/requests?status=unchecked").json()["reports"]
     assert (report["action"], report["reason"]) == ("block", "cancelled")
@@ -100,6 +100,10 @@ def test_the_list_is_live_and_a_cancelled_request_is_no_block(page, server):
     open_report(page, report)
     expect(region(page, "Verdict")).to_contain_text("cancelled The request ended before")
     expect(page.locator("main")).not_to_contain_text(re.compile("block|stopped"))
+    go(page, "Overview")
+    expect(page.get_by_role("link", name="Block 1 1 stopped")).to_be_visible()
+    page.get_by_role("link", name="Unchecked 1 1 cancelled").click()
+    expect(page.locator(".rows td:nth-child(4)")).to_have_text(["cancelled"])
 
 
 def test_no_row_moves_under_the_pointer(page, server, reports):
@@ -262,7 +266,7 @@ def test_a_loop_has_evidence_and_a_stop_differs_from_one_that_would_have_been(pa
     looks = []
     for mode, words in {"monitor": "would have been stopped", "enforce": "stopped"}.items():
         use(server, LOOP, mode=mode, extra="timeout_seconds: 60")
-        (choice,) = server.complete("one two three. " * 6, 40)["choices"]
+        (choice,) = server.complete("one two three. " * 6 + "one", 12)["choices"]
         report = choice["monitor"]
         assert (report["action"], report["enforced"]) == ("block", mode == "enforce")
         go(page, "Requests")

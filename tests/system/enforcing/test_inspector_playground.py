@@ -6,6 +6,12 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.system.enforcing.inspecting import HTML, enter, play, region, tab_to
+from tests.system.enforcing.test_enforce import use
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_rules(server):
+    use(server, mode="monitor", extra="timeout_seconds: 60")
 
 
 def test_the_playground_shows_what_a_token_attended_to(page, server):
