@@ -15,8 +15,8 @@ os.environ["XDG_STATE_HOME"] = HOME.name
 
 # The files and folders that take minutes. Started first, and the longest first, they leave short
 # ones for the processes to end together on. Files that share a server run in this order too.
-LONGEST = ["test_attention", "test_sessions", "test_turns", "test_faults", "test_inspector"]
-LONGEST += ["test_enforce", "test_clients", "test_scan", "test_redact"]
+LONGEST = ["test_attention", "test_sessions", "test_turns", "test_reports", "test_faults"]
+LONGEST += ["test_inspector", "test_enforce", "test_clients", "test_scan", "test_redact"]
 LONGEST += ["test_launch", "test_exactness", "test_api", "test_record"]
 LONGEST += ["test_calibrate", "test_service", "test_parallel", "test_models", "test_lsh"]
 LONGEST += ["test_untrusted", "test_capture"]
@@ -39,3 +39,11 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.support import stored
+
+    with stored.postgres() as server:
+        yield server

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import os
 import random
 import re
 import subprocess
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 import aiohttp
 import httpx
@@ -60,6 +62,8 @@ class Run:
 def server(command: list[str], env: dict[str, str] | None = None) -> Iterator[str]:
     (port,) = free_ports(1)
     command = [*command, "--host=127.0.0.1", f"--port={port}"]
+    state = TemporaryDirectory()  # for the default store, which would stay in the user's folder
+    env = (env or dict(os.environ)) | {"XDG_STATE_HOME": state.name}
     process = subprocess.Popen(command, stdout=sys.stderr, env=env)
     try:
         url = f"http://127.0.0.1:{port}"
@@ -71,6 +75,7 @@ def server(command: list[str], env: dict[str, str] | None = None) -> Iterator[st
     finally:
         process.terminate()
         process.wait()
+        state.cleanup()
 
 
 @contextmanager

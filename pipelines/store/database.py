@@ -90,6 +90,8 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """One transaction."""
+        if self.file and not os.path.exists(self.file):  # SQLite would write on to a deleted one
+            self.engine.dispose()
         with self._explaining(), self.engine.begin() as connection:
             if self.file:  # SQLite would not wait for a lock that it asks for later
                 connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import BigInteger, ColumnElement, Row, cast, func, literal_column, select
+from sqlalchemy import BigInteger, ColumnElement, Row, cast, func, literal, literal_column, select
 
 from pipelines.policy.query import Period, SignalQuery
 from pipelines.store.database import Database
@@ -68,8 +68,9 @@ def scores(database: Database, period: SignalQuery, weights: str | None) -> dict
     with database.reading() as connection:
         total = connection.scalar(select(func.count()).select_from(numbers.subquery())) or 0
         stride = max(1, math.ceil(total / SAMPLE))
-        # A prime scrambles the numbers, which would keep step with a request's choices.
-        drawn = numbers.where(reports.c.number % 2**31 * 48_271 % (2**31 - 1) % stride == 0)
+        # Fibonacci hashing, since every nth number would keep step with a request's choices.
+        golden, whole = (literal(n, BigInteger) for n in (2_654_435_769, 2**32))
+        drawn = numbers.where(reports.c.number % 2**31 * golden % whole < 2**32 // stride)
         sample = SCORED.where(reports.c.number.in_(drawn.correlate(None)))
         found = {
             name: [*filter(None, map(point, connection.execute(rows)))]

@@ -1,6 +1,7 @@
 """A real `headwatch serve` in a process of its own, and tiny models to give it."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -183,6 +184,17 @@ class Server(Client):
         assert self.process.wait(180) == 0
         assert len(descendants) > 5
         assert not [process for process in descendants if process.is_running()]
+
+    def kill(self):
+        """All its processes at once, so that none has a last word."""
+        everyone = [self.process, *self.process.children(recursive=True)]
+        (folder,) = (each.cwd() for each in everyone if each.name() == "raylet")
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in everyone:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+        self.process.wait()
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -15,16 +15,19 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import orjson
 import psutil
 import psycopg
 import pytest
 
 from analyzers import SIGNALS
 from pipelines.formats.finding import Finding
+from pipelines.policy.query import Query
 from pipelines.policy.report import Report, Subject
 from pipelines.policy.rules import Policy
 from pipelines.store.address import StoreSettings
 from pipelines.store.database import Database
+from pipelines.store.reading import page
 from pipelines.store.writing import Unwritten, write
 from serving.embedded.ports import free_ports
 
@@ -86,6 +89,14 @@ def seed(url, count, seconds=3600, clients=("default",), **subject):
     put(database := opened(url), reports)
     database.engine.dispose()
     return reports
+
+
+def assert_a_kill_loses_no_report(server, url, prompt):
+    """Nothing is read before the kill, since a read has the waiting reports written."""
+    ids = {server.complete(prompt, 2)["id"] for _ in range(5)}
+    time.sleep(2)
+    server.kill()
+    assert {orjson.loads(each.json)["id"] for each in page(opened(url), Query(limit=5))} == ids
 
 
 class Postgres:

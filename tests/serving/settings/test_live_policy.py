@@ -3,9 +3,10 @@
 import asyncio
 from unittest.mock import Mock, patch
 
+import numpy as np
 import pytest
 
-from pipelines.formats.profile import shipped_profile
+from pipelines.formats.profile import HELD_OUT, shipped_profile
 from pipelines.policy.clients import PolicyFile
 from pipelines.policy.file import load_policy
 from pipelines.policy.rules import default_policy
@@ -47,6 +48,31 @@ def test_a_file_that_is_cut_off_before_its_clients_opens_no_server(tmp_path):
     path, whole = tmp_path / "policy.yaml", f"{WHOLE}clients: []"
     assert in_force_after(WHOLE, path, whole).clients == ()
     assert in_force_after(f"{WHOLE}clients: Anyone", path, whole).clients is None
+
+
+def test_only_thresholds_that_fit_the_weights_and_the_rules_are_taken(tmp_path):
+    shipped, signal = shipped_profile(SMOL), "injection.score"
+    heads = shipped.manifest.layers, shipped.manifest.heads
+    name = next(each for each in shipped.weights(signal) if "weight" in each)
+    other = {name: shipped.arrays[f"{signal}/{name}"] + 1}
+    edits = [({HELD_OUT: np.full(200, 0.25)}, None), ({HELD_OUT: np.zeros(50)}, "0.01")]
+    edits += [({HELD_OUT: np.zeros(200), **other}, "other weights")]
+
+    async def run():
+        live = LivePolicy(default_policy(shipped), None, *heads, shipped, tmp_path, "key")
+        running = live.current
+        for arrays, cause in edits:
+            before = live.current, live.rejected
+            shipped.updated(signal, arrays).save(tmp_path)
+            async with asyncio.timeout(60):
+                while live.current is before[0] and live.rejected == before[1]:
+                    await asyncio.sleep(0.01)
+            assert live.current.rules[0].threshold == 0.25
+            assert cause in live.rejected["profile"] if cause else not live.rejected["profile"]
+        assert running.rules[0].threshold == shipped.threshold(signal, 0.01)
+
+    with patch.multiple(live_policy, load_value={}.get, POLL_SECONDS=0.02):
+        asyncio.run(run())
 
 
 def test_the_default_only_flags():
