@@ -141,15 +141,20 @@ class PolicyActor:
     # Reports, for `serving/monitor/reports.py`, which joins the answers of all policy actors.
 
     async def recent(self, query: Query) -> list[Listed]:
-        await self.flush()
+        await self._close_gap()
         return [_listed(report, windows=False) for report in self.memory.matching(query)]
 
     async def find(self, response_id: str, request: str | None) -> list[Listed]:
-        await self.flush()
+        await self._close_gap()
         return [_listed(report, windows=True) for report in self.memory.find(response_id, request)]
 
-    async def flush(self) -> None:
+    async def _close_gap(self) -> None:
         """A report that has left memory is then found in the store."""
+        if self.store and self.memory.lacks_unstored:
+            await self.flush()
+            self.memory.lacks_unstored = self.store.nbytes > 0
+
+    async def flush(self) -> None:
         if self.store:
             await self.store.flush(FLUSH_SECONDS)
 

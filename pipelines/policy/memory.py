@@ -15,6 +15,7 @@ class ReportMemory:
         self.max_bytes = max_bytes
         self.nbytes = 0
         self.by_sequence: dict[str, Report] = {}
+        self.lacks_unstored = False  # it has dropped a report that the store may not have yet
         self._by_id: dict[str, dict[str, Report]] = {}
         # Clean, other ended, and running reports. Each tier maps a sequence to bytes, oldest first.
         self._tiers: tuple[OrderedDict[str, int], ...] = OrderedDict(), OrderedDict(), OrderedDict()
@@ -36,7 +37,9 @@ class ReportMemory:
         if sequence not in self.by_sequence:
             return
         self.nbytes -= sum(tier.pop(sequence, 0) for tier in self._tiers)
-        response_id = self.by_sequence.pop(sequence).subject.id
+        report = self.by_sequence.pop(sequence)
+        self.lacks_unstored |= not (report.stored or report.superseded)
+        response_id = report.subject.id
         del self._by_id[response_id][sequence]
         if not self._by_id[response_id]:
             del self._by_id[response_id]

@@ -92,11 +92,11 @@ def seed(url, count, seconds=3600, clients=("default",), **subject):
 
 
 def assert_a_kill_loses_no_report(server, url, prompt):
-    """Nothing is read before the kill, since a read has the waiting reports written."""
+    """Nothing is read before the kill, since a read can have the waiting reports written."""
     ids = {server.complete(prompt, 2)["id"] for _ in range(5)}
     time.sleep(2)
     server.kill()
-    assert {orjson.loads(each.json)["id"] for each in page(opened(url), Query(limit=5))} == ids
+    assert {orjson.loads(each.json)["id"] for each in page(opened(url), Query())} >= ids
 
 
 class Postgres:

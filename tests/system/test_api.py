@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +22,7 @@ from serving.attention.options import AttentionFields
 from tests.support.collector import Collector
 from tests.support.harness import HEADWATCH, SMOL, serving, wait_until
 from tests.support.load import send_unread
+from tests.support.stored import assert_a_kill_loses_no_report
 
 POLICY = """
 rules:
@@ -65,7 +67,6 @@ def server(tmp_path_factory, collector):
     env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"  # for background responses
     with serving(SMOL, FLAGS, folder, env) as server:
         yield server
-        server.wait_until_idle()
 
 
 def chat(server, **options):
@@ -461,3 +462,23 @@ def test_bodies_made_from_the_schema_cause_no_server_error(server, schema, path,
     assert {200, 400} <= set(statuses)
     assert server.complete("Hi", 1)["choices"][0]["monitor"]["status"] == "checked"
     assert "The engine has" not in server.log.read_text()
+
+
+def test_the_default_store_outlives_the_policy_actor_and_the_server(server):
+    """It ends the server, so it comes last."""
+
+    def found():
+        return server.http.get("/monitor/requests?user=ada%40example.com").json().get("reports")
+
+    server.wait_until_idle()
+    (url,) = re.findall(r"Store +(sqlite:///.*)", server.log.read_text())
+    answer = server.complete("Hi", 16, user="ada@example.com")
+    time.sleep(2)
+    server.actors("Policy")[0].kill()
+    (listed,) = wait_until(found)
+    (report,), live = server.reports(answer["id"]), answer["choices"][0]["monitor"]
+    assert report["user"] == listed["user"] != live["user"]
+    for name in ("action", "fired", "ranges", "windows"):
+        assert report[name] == live[name] not in ([], {})
+    wait_until(lambda: server.http.get("/health").is_success)
+    assert_a_kill_loses_no_report(server, url, "Hi")

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import time
 from dataclasses import replace
 
 import orjson
@@ -12,6 +13,7 @@ from pipelines.formats.profile import HELD_OUT, Profile
 from pipelines.messages import Ended, Measured
 from pipelines.policy.query import Query
 from pipelines.policy.rules import Policy
+from pipelines.store.address import StoreSettings
 from tests.pipelines.planted import HEADS, SIGNAL, profile
 from tests.pipelines.rig import make_finding, new_report
 
@@ -80,3 +82,15 @@ def test_a_score_of_rows_that_the_profile_cannot_read_counts_for_nothing(reads):
     assert (report["action"], report["windows"][0]["signals"][SIGNAL]) == ("allow", None)
     expected = ("unchecked", "unreadable") if reads else ("checked", None)
     assert (report["status"], report["reason"]) == expected
+
+
+def test_a_report_that_memory_has_no_room_for_is_in_the_store_once_it_is_asked_for(tmp_path):
+    async def run():
+        store = StoreSettings(f"sqlite:///{tmp_path}/r.sqlite")
+        actor = PolicyActor({}, 1, store, metrics.Endpoint("", 0))
+        await actor.store.flush(60)
+        subject = replace(new_report().subject, created=time.time())
+        await actor.judge([Ended(subject, Policy(), "timeout", 0)])
+        return await actor.recent(Query()), await actor.read_store("recent", Query())
+
+    assert [*map(len, asyncio.run(run()))] == [0, 1]

@@ -23,7 +23,7 @@ ROW_BYTES = 3 * 6 * 64 * 4
 # The limits of the single server.
 QUEUE_ROWS, CACHE_TOKENS, ANALYZER_BYTES, MAX_SEQUENCES = 64, 1040, 16 * 2**20, 16
 PAIR_FLAGS = [
-    *("--replicas=2", "--analyzers=2"),
+    *("--replicas=2", "--analyzers=2", "--policy-actors=2"),
     *("--return-attention-tokens", "--allow-attention-bias", "--reasoning-parser=deepseek_r1"),
     *("--attention-fingerprint-max-steps=0", "--num-gpu-blocks-override=384"),
     "--max-num-batched-tokens=128",  # so that a long prompt takes many steps
@@ -47,20 +47,26 @@ def collector():
 
 
 @pytest.fixture(scope="package")
-def pair(model, tmp_path_factory, collector):
+def store(postgres):
+    """Both servers keep their reports in it."""
+    return postgres.new_database()
+
+
+@pytest.fixture(scope="package")
+def pair(model, tmp_path_factory, collector, store):
     """It starts and stops without a sidecar, and each test that needs one starts its own."""
     folder, port = tmp_path_factory.mktemp("pair"), two_ports()
     flags = [*FLAGS, *PAIR_FLAGS, f"--attention-sidecar-url=tcp://127.0.0.1:{port}"]
+    flags += [f"--store={store}"]
     (folder / "policy.yaml").write_text(EVIDENCE)
     save_random_profile(model, folder, LAYERS, range(4), 2)
     with serving(model, flags, folder, collector.environment("grpc")) as server:
         server.sidecar_port = port
         yield server
-        server.wait_until_idle()
 
 
 @pytest.fixture(scope="package")
-def single(model, tmp_path_factory):
+def single(model, tmp_path_factory, store):
     """Behind the proxy that Serve has by default."""
     folder = save_random_profile(model, tmp_path_factory.mktemp("single"), LAYERS, range(4), 2)
     (folder / "policy.yaml").write_text(f"{EVIDENCE}timeout_seconds: 60")
@@ -71,7 +77,8 @@ def single(model, tmp_path_factory):
     ]
     flags += [f"--num-gpu-blocks-override={CACHE_TOKENS // 16}", f"--max-sequences={MAX_SEQUENCES}"]
     flags += ["--max-model-len=1024", "--drain-seconds=150"]  # for a slow machine
-    with serving(model, flags, folder, {"RAY_SERVE_ENABLE_HA_PROXY": "0"}) as server:
+    env = {"RAY_SERVE_ENABLE_HA_PROXY": "0", "HEADWATCH_STORE": store}
+    with serving(model, flags, folder, env) as server:
         yield server
 
 
@@ -88,7 +95,11 @@ def outcome(choice):
 def wait_until_whole(pair):
     def whole():
         with suppress(httpx.TransportError):
-            return [sample.value for sample in pair.samples("headwatch_analyzers")] == [2, 2]
+            analyzers = [sample.value for sample in pair.samples("headwatch_analyzers")]
+            listed = (pair.http.get("/monitor/requests?limit=1").json() for _ in range(6))
+            return analyzers == [2, 2] and all(
+                each.keys() == {"reports", "next"} for each in listed
+            )
 
     wait_until(whole, START_SECONDS)
     pair.wait_until_idle()

@@ -15,6 +15,7 @@ from tests.support.harness import (
 )
 from tests.support.load import load, prompt, send_unread
 from tests.support.oracle import assert_report_matches
+from tests.support.stored import assert_a_kill_loses_no_report
 from tests.system.replicated.conftest import (
     CACHE_TOKENS,
     MAX_SEQUENCES,
@@ -234,17 +235,33 @@ def test_a_frozen_analyzer_is_passed_over_and_replaced(pair, under_load):
     wait_until_whole(pair)
 
 
+def test_one_policy_actor_stands_in_for_the_other_and_no_ended_report_is_lost(pair, under_load):
+    with under_load("policy_lost") as answers, frozen(controller_of(pair)):
+        wait_until(lambda: len(answers) > 8)
+        ended = [answer.report for answer in answers]
+        time.sleep(2)
+        pair.actors("Policy1")[0].kill()
+        wait_until(lambda: "policy_lost" in {answer.outcome for answer in answers})
+        lost = time.monotonic()
+        wait_until(lambda: sum(answer.started > lost for answer in answers) > 12)
+    assert {answer.outcome for answer in answers if answer.started > lost} == {"checked"}
+    for report in ended:
+        assert pair.reports(report["id"])[0]["ranges"] == report["ranges"]
+    wait_until_whole(pair)
+
+
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
-def test_without_the_policy_actor_nothing_is_released(pair, under_load, fault):
-    (actor,), before = pair.actors("Policy"), logged(pair, "policy actor does not answer")
+def test_without_a_policy_actor_nothing_is_released(pair, under_load, fault):
+    actors, before = pair.actors("Policy"), logged(pair, "policy actor does not answer")
     # The controller is held, or a successor could be up before /health is next asked.
     with under_load("policy_lost") as answers, frozen(controller_of(pair)):
-        getattr(actor, fault)()
+        for actor in actors:
+            getattr(actor, fault)()
         wait_until(lambda: "no policy actor" in pair.http.get("/health").text)
     assert any(answer.outcome == "policy_lost" and not answer.tokens for answer in answers)
-    assert logged(pair, "policy actor does not answer") - before <= 2
+    assert logged(pair, "policy actor does not answer") - before <= 4  # two replicas, two actors
     wait_until_whole(pair)
-    assert not actor.is_running()
+    assert not any(actor.is_running() for actor in actors)
     assert pair.http.get("/health").status_code == 200
 
 
@@ -263,7 +280,8 @@ def test_a_killed_engine_and_a_frozen_one_fail_their_requests_and_are_replaced(p
         stalled.suspend()
         second = len(answers)
         wait_until(lambda: "error" in {answer.outcome for answer in answers[second:]})
-    pair.actors("Policy")[0].kill()  # so that no actor is left that knew the last valid edit
+    for actor in pair.actors("Policy"):  # so that none is left that knew the last valid edit
+        actor.kill()
     assert [logged(pair, f"The engine has {cause}") for cause in ("died", "been silent")] == [1, 1]
     wait_until(lambda: not any(process.is_running() for process in [*replicas, stalled]))
     wait_until_whole(pair)
@@ -287,6 +305,10 @@ def test_a_killed_replica_leaves_no_engine_no_history_and_no_running_report(pair
     wait_until(lambda: running() == [])
     assert pair.reports("cmpl-orphan")[0]["reason"] == "cancelled"
     pair.wait_until_idle()
+
+
+def test_a_killed_server_leaves_its_reports_in_postgresql(pair, store):
+    assert_a_kill_loses_no_report(pair, store, prompt(5))
 
 
 def engine_of(replica):
