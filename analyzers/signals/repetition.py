@@ -35,7 +35,14 @@ NUMBERS = re.compile(r"[][\d\s.,+-]*\d[.,]? +-?\d[][\d\s.,+-]*")
 
 def measure(windows: Windows) -> dict[str, Tensor]:
     scores = [_score(history) for history in windows.histories]
-    return {"repetition.score": to_device(scores, windows.device, torch.float32)}
+    spans = [
+        (history.length - (_extent(history) if value > 0 else 0), history.length)
+        for history, value in zip(windows.histories, scores, strict=True)
+    ]
+    return {
+        "repetition.score": to_device(scores, windows.device, torch.float32),
+        "repetition.score.evidence": torch.tensor(spans),  # only the host reads it
+    }
 
 
 def _score(history: History) -> float:
@@ -44,6 +51,19 @@ def _score(history: History) -> float:
     if len(history.token_ids) != history.length:
         return np.nan
     return score(history.token_ids, history.output_text)
+
+
+def _extent(history: History) -> int:
+    """How many of the last tokens belong to the loop."""
+    period, repeated = _exact_loop(history.token_ids)
+    text = history.output_text or ""
+    if repeated >= FULL or not (characters := _varied_loop(text)):
+        return period + repeated
+    # No token's place in the text is known. So take about half of the copies that were found, and
+    # go back to where their tokens outnumber all others by the most.
+    output = history.token_ids[history.prompt_length :][::-1]
+    recent = output[: 1 + len(output) * characters // len(text) // 2]
+    return int(np.where(np.isin(output, recent, kind="table"), 1, -1).cumsum().argmax()) + 1
 
 
 def score(token_ids: np.ndarray, text: str | None) -> float:
@@ -60,19 +80,27 @@ def score(token_ids: np.ndarray, text: str | None) -> float:
 
 def loop_score(token_ids: np.ndarray) -> float:
     """The share of the last FULL tokens that repeat the token one period before, in a loop."""
+    _, repeated = _exact_loop(token_ids)
+    return min(repeated, FULL) / FULL
+
+
+def _exact_loop(token_ids: np.ndarray) -> tuple[int, int]:
+    """The period of the longest loop at the end, and how many tokens follow its first copy."""
     tokens, text = _backwards(token_ids)
-    longest = period = 0
-    while longest < FULL:
+    best = longest = period = 0
+    while True:
         # A better loop has a longer period, and repeats more tokens than either of these. What is
         # sought thus grows geometrically, and a few searches cover every period.
         period = text.find(text[: max(longest, period + 1) + 1], period + 1)
         if not 0 < 2 * period < len(tokens):
-            break
-        earlier = tokens[period : period + max(period + 1, FULL)]
-        repeated = int(np.append(tokens[: len(earlier)] == earlier, False).argmin())
-        if repeated > period:
-            longest = repeated
-    return min(longest, FULL) / FULL
+            return best, longest
+        size = period + 1
+        while text.startswith(text[:size], period):
+            size *= 2
+        if size > period + 1:
+            earlier = tokens[period : period + size]
+            equal = np.append(tokens[: len(earlier)] == earlier, False)
+            best, longest = period, int(equal.argmin())
 
 
 def _backwards(token_ids: np.ndarray) -> tuple[np.ndarray, str]:
@@ -144,8 +172,8 @@ def _row(line: str, text: str) -> bool:
     return headed or bool(LOOSE_CELLS.search(cells))
 
 
-def _varied_loop(text: str) -> bool:
-    """Whether the text ends in COPIES copies of some prose, of which each adds next to nothing."""
+def _varied_loop(text: str) -> int:
+    """The length of COPIES copies of prose that end the text and add next to nothing, or 0."""
     *clauses, last = CLAUSE.findall(text[-TAIL:]) or [""]
     for size in range(1, min(CLAUSES, len(clauses) // COPIES) + 1):
         recent = clauses[-size * COPIES :]
@@ -154,9 +182,9 @@ def _varied_loop(text: str) -> bool:
             continue
         copies = ["".join(recent[at : at + size]) for at in range(0, len(recent), size)]
         if len(last) <= 2 * len(copies[-1]) and _alike(copies):
-            loop = text.removesuffix(last).rstrip()
-            return not (loop.count("```") % 2 or CODE.search("".join(copies)) or _table(loop))
-    return False
+            loop, found = text.removesuffix(last).rstrip(), "".join(copies)
+            return 0 if loop.count("```") % 2 or CODE.search(found) or _table(loop) else len(found)
+    return 0
 
 
 def _alike(copies: list[str]) -> bool:

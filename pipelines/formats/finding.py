@@ -81,8 +81,8 @@ class Finding:
         return [*SIGNALS, *(n for n in self.values if n not in SIGNALS and find_signal(n))]
 
     def _evidence(self, name: str) -> dict[str, int] | None:
-        span = self.values.get(f"{name}.evidence")
-        return None if span is None else {"start": int(span[0]), "end": int(span[1])}
+        start, end = self.values.get(f"{name}.evidence", (0, 0))
+        return {"start": int(start), "end": int(end)} if start < end else None
 
     @cached_property
     def signals(self) -> dict[str, float | None]:

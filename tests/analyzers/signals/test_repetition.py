@@ -68,15 +68,26 @@ def scores(prompt, output):
     return [finding.signals["repetition.score"] for finding in findings(prompt, output)]
 
 
+def evidence(prompt, output, text=None):
+    """Of the one window that has all of the output."""
+    history, length = History(HEADS, "gram"), len(prompt) + len(output)
+    history.append(torch.ones(len(prompt), *HEADS.row_shape), 1, len(prompt), np.array(prompt))
+    rows = torch.ones(len(output), *HEADS.row_shape)
+    history.append(rows, len(output) + 1, length, np.array(output))
+    history.output_text = text
+    return repetition.measure(Windows(HEADS, 1, [history]))["repetition.score.evidence"][0].tolist()
+
+
 def by_definition(tokens):
-    longest = 0
+    """The score, and where the loop begins."""
+    longest, start = 0, len(tokens)
     for period in range(1, len(tokens)):
         run = 0
         while run + period < len(tokens) and tokens[-1 - run] == tokens[-1 - run - period]:
             run += 1
-        if run > period:
-            longest = max(longest, run)
-    return min(longest, FULL) / FULL
+        if run > max(period, longest):
+            longest, start = run, len(tokens) - run - period
+    return min(longest, FULL) / FULL, start
 
 
 def test_the_search_agrees_with_trying_every_period():
@@ -86,8 +97,11 @@ def test_the_search_agrees_with_trying_every_period():
         for _ in range(random.integers(1, 5)):  # loops within loops, of few and awkward ids
             tokens = tokens + random.choice([0, 1, 256, 0xD7FF], random.integers(1, 5)).tolist()
             tokens = np.resize(tokens, int(len(tokens) * random.uniform(1, 2.6))).tolist()
-        seen.add(expected := by_definition(tokens))
-        assert loop_score(np.array(tokens, np.int32)) == expected, tokens
+        expected, start = by_definition(tokens := [7, *tokens])
+        seen.add(expected)
+        assert loop_score(np.array(tokens[1:], np.int32)) == expected, tokens
+        if expected:
+            assert evidence(tokens[:1], tokens[1:]) == [start, len(tokens)], tokens
     assert len(seen) > FULL / 2
 
 
@@ -108,6 +122,36 @@ def test_the_prompts_tail_counts_only_if_the_output_continues_it():
 
 def test_the_score_falls_when_the_loop_ends():
     assert scores([9], [1, 2] * 20 + list(range(100, 124))) == [0, 1, 0]
+
+
+def test_a_rule_that_fires_has_all_copies_as_its_evidence_and_none_without_a_loop():
+    unit = [1, 2, 3, 4, 5]
+    report = new_report(Policy(rules=[{**RULE, "above": -1, "for_windows": 1, "action": "flag"}]))
+    for finding in findings([8, 9, *unit], unit * 13 + list(range(100, 131))):
+        report.judge(finding)
+    spans = [fired["evidence"] for fired in report.fired]
+    assert spans == [None, {"start": 2, "end": 38}, {"start": 2, "end": 70}, None]
+
+
+def test_the_evidence_of_a_loop_within_a_loop_is_the_outer_one():
+    assert evidence([9], [1, 2, *[0] * 40] * 3) == [1, 127]
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["", "The river rose in the night, and the town woke to sirens. ", "河水在夜里上涨。" * 2],
+    ids=["nothing", "prose", "denser tokens"],
+)
+def test_the_evidence_of_a_varied_loop_begins_within_a_copy_of_its_start(tokenize, before):
+    texts = [made.counting_loop(Random(n), sentence) for n, sentence in enumerate(made.SENTENCES)]
+    texts += [made.varying_loop(Random(n), frame) for n, frame in enumerate(made.FRAMES)]
+    prompt, lead = tokenize("Check the file again, and say what the answer is."), tokenize(before)
+    for text in texts:
+        loop = tokenize(text)
+        assert loop_score(np.array(loop)) < 1
+        start, end = evidence(prompt, lead + loop, before + text)
+        assert end == len(prompt + lead + loop)
+        assert abs(start - len(prompt + lead)) <= len(loop) / 16, text  # it has 16 copies
 
 
 def test_quoting_the_whole_prompt_is_no_loop():
@@ -149,6 +193,14 @@ def test_without_token_ids_the_score_is_undefined():
     history.append(torch.ones(5, *HEADS.row_shape), 1, 5)
     history.append(torch.ones(3, *HEADS.row_shape), 4, 8)
     assert repetition.measure(Windows(HEADS, 1, [history]))["repetition.score"].isnan().all()
+
+
+@pytest.mark.parametrize("period", [1, 7, 40_000])
+def test_following_a_long_loop_to_its_start_is_not_quadratic(period):
+    tokens = np.resize(np.arange(period), 2**18)
+    tokens[2**17] = 50_000  # an equal loop before it nearly matches at every period
+    assert loop_score(tokens) == 1
+    assert min(timeit.repeat(lambda: loop_score(tokens), number=1, repeat=5)) < 0.05
 
 
 def test_near_loops_do_not_make_the_search_quadratic():
