@@ -5,8 +5,12 @@ COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY analyzers /src/analyzers
 COPY pipelines /src/pipelines
 COPY serving /src/serving
-# Only Ray is pinned: the image's own builds of vLLM, torch and CUDA's libraries must stay.
-RUN python3 -m pip install --no-cache-dir /src $(grep '^ray[-=]' /src/constraints.txt) \
+# The image has a newer NCCL than torch asks for. uv keeps it by the image's UV_OVERRIDE, and pip
+# would downgrade it. The pins make the build fail rather than replace what was built for the GPU.
+RUN uv pip list --system --format freeze > /src/image.txt \
+    && grep -E '^(vllm|torch|triton|flashinfer|nvidia-|cuda-)' /src/image.txt > /src/pins.txt \
+    && grep '^ray[-=]' /src/constraints.txt >> /src/pins.txt \
+    && uv pip install --system --no-cache --constraint /src/pins.txt /src \
     && rm -rf /src \
     && useradd --uid 10001 --create-home headwatch
 
