@@ -72,6 +72,19 @@ spec:
           annotations:
             summary: Attention looks different from the day before.
             runbook: docs/alerts.md#headwatchsignaldrift
+        - alert: HeadwatchStoreDown
+          expr: min by (namespace) (headwatch_store_up) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: A policy actor cannot write to the store, and its reports wait in memory.
+            runbook: docs/alerts.md#headwatchstoredown
+        - alert: HeadwatchReportsDropped
+          expr: sum by (namespace) (increase(headwatch_store_dropped_total[15m])) > 0
+          labels: {severity: critical}
+          annotations:
+            summary: Reports were lost before they reached the store.
+            runbook: docs/alerts.md#headwatchreportsdropped
         - alert: HeadwatchDown
           expr: |
             absent(headwatch_live_sequences) or (
