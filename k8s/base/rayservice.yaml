@@ -31,7 +31,7 @@ spec:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
 
-    headGroupSpec:  # Ray's own services and the policy actor
+    headGroupSpec:  # Ray's own services and the policy actors
       rayStartParams:
         num-cpus: "0"
         num-gpus: "0"
@@ -65,7 +65,7 @@ spec:
                 - {name: metrics, containerPort: 8090}
                 - {name: headwatch, containerPort: 8080}
               resources:
-                requests: {cpu: "4", memory: 12Gi}
+                requests: {cpu: "4", memory: 12Gi, ephemeral-storage: 10Gi}  # the store and logs
                 limits: {cpu: "4", memory: 12Gi}
               startupProbe: &starting
                 httpGet: &ray-is-up {path: /api/healthz, port: 52365}
@@ -84,11 +84,15 @@ spec:
                 - {name: profiles, mountPath: /profiles, readOnly: true}
                 - {name: policy, mountPath: /etc/headwatch, readOnly: true}
                 - {name: shm, mountPath: /dev/shm}
+                - {name: state, mountPath: /state/headwatch}
+                # Without `profile` in `args`, replicas follow a folder in here.
+                - {name: profiles, mountPath: /state/headwatch/profiles, readOnly: true}
           volumes: &volumes
             - {name: models, emptyDir: {}}
             - {name: profiles, configMap: {name: headwatch-profile, optional: true}}
             - {name: policy, configMap: {name: headwatch-policy}}
             - {name: shm, emptyDir: {medium: Memory, sizeLimit: 6Gi}}
+            - {name: state, emptyDir: {sizeLimit: 8Gi}}  # only the head writes to it
 
     workerGroupSpecs:  # each may have one pod more than its actors, for a successor
       - groupName: replicas
@@ -127,8 +131,8 @@ spec:
                     timeoutSeconds: 5
                     failureThreshold: 1
                   volumeMounts: *mounts
-                resources:
-                  requests: {cpu: "6", memory: 64Gi, nvidia.com/gpu: "1"}
+                resources:  # The storage is for the model cache, and fits 8B weights.
+                  requests: {cpu: "6", memory: 64Gi, nvidia.com/gpu: "1", ephemeral-storage: 24Gi}
                   limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
       - groupName: analyzers
         replicas: 2

@@ -81,6 +81,7 @@ class Cluster(Client):
             prepare_environment("127.0.0.1", self.folder)
             return os.environ | {
                 "HOME": str(self.folder),
+                "XDG_STATE_HOME": str(self.folder / "state"),
                 "HEADWATCH_HOST": "127.0.0.1",
                 "HEADWATCH_METRICS_PORT": str(self.metrics_port),
                 "HEADWATCH_POLICY": str(policy),

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.k8s.tools import VARIANTS, built, find, groups
+from tests.k8s.tools import VARIANTS, built, environment, find, groups
 
-pytestmark = pytest.mark.parametrize("variant", VARIANTS)
+each_variant = pytest.mark.parametrize("variant", VARIANTS)
 PUBLIC = ["18.244.202.60", "2600:9000:275b::1"]
 METADATA = [
     "169.254.169.254",
@@ -51,18 +51,26 @@ def names(entry, peer):
 
 
 def reaches(variant, pod, peer, port, protocol="TCP"):
+    return permits(variant, "Egress", pod, peer, port, protocol)
+
+
+def admits(variant, pod, peer, port):
+    return permits(variant, "Ingress", pod, peer, port, "TCP")
+
+
+def permits(variant, kind, pod, peer, port, protocol):
     def allows(rule):
         ports = [(each["port"], each.get("protocol", "TCP")) for each in rule.get("ports", ())]
-        named = not rule.get("to") or any(names(entry, peer) for entry in rule["to"])
+        entries = rule.get("to" if kind == "Egress" else "from")
+        named = not entries or any(names(entry, peer) for entry in entries)
         return named and (not ports or (port, protocol) in ports)
 
     specs = [thing["spec"] for thing in built(variant) if thing["kind"] == "NetworkPolicy"]
-    specs = [
-        s for s in specs if "Egress" in s["policyTypes"] and selects(s["podSelector"], pod.labels)
-    ]
-    return not specs or any(allows(rule) for spec in specs for rule in spec.get("egress", ()))
+    specs = [s for s in specs if kind in s["policyTypes"] and selects(s["podSelector"], pod.labels)]
+    return not specs or any(allows(rule) for spec in specs for rule in spec.get(kind.lower(), ()))
 
 
+@each_variant
 def test_the_pods_reach_all_that_they_need(variant):
     traces = find(variant, "ConfigMap", "headwatch-traces")["data"]
     endpoint = urlsplit(traces["OTEL_EXPORTER_OTLP_ENDPOINT"])
@@ -79,12 +87,29 @@ def test_the_pods_reach_all_that_they_need(variant):
     assert all(reaches(variant, head, Peer("172.18.0.2"), port) for port in (443, 6443))
 
 
+@each_variant
 def test_metadata_services_and_private_addresses_are_closed(variant):
     head, *workers = pods(variant)
     others = [Peer(labels={"app": "database"}), Peer(labels=head.labels, namespace="other")]
     for peer in [*map(Peer, METADATA + PRIVATE), *others]:
-        for port in (80, 988, 4317, 8080, 10250):
+        for port in (80, 988, 4317, 5432, 8080, 10250):
             assert not any(reaches(variant, pod, peer, port) for pod in (head, *workers)), peer
         for port in (443, 6443):  # the head has these for the API server
             assert not any(reaches(variant, pod, peer, port) for pod in workers), peer
     assert not any(reaches(variant, pod, Peer(PUBLIC[0]), 80) for pod in (head, *workers))
+
+
+def test_only_the_head_reaches_the_database_which_reaches_nothing():
+    variant = "overlays/postgres"
+    service = find(variant, "Service", urlsplit(environment(variant)["HEADWATCH_STORE"]).hostname)
+    template = find(variant, "StatefulSet", service["metadata"]["name"])["spec"]["template"]
+    database, (head, *workers) = Peer(labels=template["metadata"]["labels"]), pods(variant)
+    assert selects({"matchLabels": service["spec"]["selector"]}, database.labels)
+    assert [port["port"] for port in service["spec"]["ports"]] == [5432]
+    assert reaches(variant, head, database, 5432)
+    assert admits(variant, database, head, 5432)
+    assert not any(reaches(variant, pod, database, 5432) for pod in workers)
+    others = [*workers, Peer(labels={}), head._replace(namespace="other"), Peer(PUBLIC[0])]
+    assert not any(admits(variant, database, peer, 5432) for peer in others)
+    for peer in (head, *map(Peer, PUBLIC + METADATA + PRIVATE)):
+        assert not any(reaches(variant, database, peer, port) for port in (53, 443, 8000))

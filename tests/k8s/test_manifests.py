@@ -5,22 +5,41 @@ import gzip
 import json
 import re
 import secrets
+import shlex
+import shutil
 import subprocess
 from contextlib import ExitStack
+from urllib.parse import urlsplit
 
 import pytest
-import yaml
-from ray.serve.schema import ServeDeploySchema
 
 from pipelines.policy.file import load_policy
+from pipelines.store.address import file_of
 from serving.app import GPU_ANALYZER_ENV
 from serving.embedded.ports import free_ports
 from serving.placement import NODE_GROUPS, divide_gpus
+from serving.settings.places import profile_folder, store_settings
 from serving.settings.sources import load_settings
-from tests.k8s.tools import K8S, ROOT, VARIANTS, built, find, groups, running, tool
+from tests.k8s.tools import (
+    K8S,
+    ROOT,
+    VARIANTS,
+    built,
+    container,
+    environment,
+    find,
+    groups,
+    running,
+    settings_of,
+    size,
+    tool,
+    volume_at,
+)
 from tests.support.harness import wait_until
 
 KUBERAY = ROOT.parent / "shared" / "kuberay" / "ray.io_rayservices.yaml.gz"
+MANUAL = (ROOT / "docs" / "deploying.md").read_text().replace("\\\n", "")
+POSTGRES = "overlays/postgres"
 
 
 def stand_in(kind):
@@ -71,12 +90,15 @@ def kubectl(tmp_path_factory):
         stack.enter_context(running(etcd, folder / "etcd.log"))
         stack.enter_context(running(server, folder / "server.log"))
         wait_until(lambda: kubectl("get", "--raw=/readyz").returncode == 0, 180)
-        definitions = [gzip.decompress(KUBERAY.read_bytes()).decode()]
+        files = KUBERAY, KUBERAY.with_name("ray.io_rayclusters.yaml.gz")
+        definitions = [gzip.decompress(file.read_bytes()).decode() for file in files]
         definitions += [json.dumps(stand_in(kind)) for kind in ("PodMonitor", "PrometheusRule")]
         for text in definitions:
             kubectl("create", "-f", "-", text=text).check_returncode()
-        wait_until(lambda: not kubectl("get", "rayservice,podmonitor,prometheusrule").returncode)
+        kinds = "rayservice,raycluster,podmonitor,prometheusrule"
+        wait_until(lambda: not kubectl("get", kinds).returncode)
         kubectl("apply", "-f", K8S / "base" / "namespace.yaml").check_returncode()
+        kubectl.command = shlex.join(client)
         yield kubectl
 
 
@@ -87,12 +109,11 @@ def try_out(kubectl, thing):
 
 def pod(group):
     metadata = group["template"]["metadata"] | {"name": "ray"}
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        **copy.deepcopy(group["template"]),
-        "metadata": metadata,
-    }
+    spec = copy.deepcopy(group["template"]["spec"])
+    for claim in group.get("volumeClaimTemplates", ()):
+        name = claim["metadata"]["name"]
+        spec["volumes"].append({"name": name, "persistentVolumeClaim": {"claimName": name}})
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -100,7 +121,8 @@ def test_each_variant_and_its_pods_are_accepted(kubectl, variant):
     result = kubectl("apply", "--dry-run=server", "--validate=strict", "-k", K8S / variant)
     assert (result.returncode, result.stderr) == (0, "")
     assert len(result.stdout.splitlines()) == len(built(variant))
-    for group in groups(variant):  # a RayService's templates are checked only in form
+    databases = [thing["spec"] for thing in built(variant) if thing["kind"] == "StatefulSet"]
+    for group in groups(variant) + databases:  # their templates are checked only in form
         result = try_out(kubectl, pod(group))
         assert (result.returncode, result.stderr) == (0, "")
 
@@ -118,10 +140,7 @@ def test_broken_ones_are_refused(kubectl):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_worker_groups_have_room_for_the_actors_that_the_settings_ask_for(variant):
-    config = yaml.safe_load(find(variant, "RayService")["spec"]["serveConfigV2"])
-    (application,) = ServeDeploySchema(**config).applications
-    environment = find(variant, "ConfigMap", "headwatch-environment")["data"]
-    settings = load_settings(application.args, environment | {"HEADWATCH_API_KEY": "key"})
+    settings = settings_of(variant)
     settings.check()
     model_gpus, analyzer_gpus = divide_gpus(settings, gpus=0)  # as the head sees it
     needs = {
@@ -132,31 +151,104 @@ def test_the_worker_groups_have_room_for_the_actors_that_the_settings_ask_for(va
     assert "resources" not in head
     for group in workers:
         here = [needs[name] for name in needs if NODE_GROUPS[name].keys() <= {*group["resources"]}]
-        limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
-        assert sum(gpus for gpus, _ in here) == int(limits.get("nvidia.com/gpu", 0))
+        limits = container(group)["resources"]["limits"]
+        ranks = settings.tensor_parallel_size if "headwatch_replica" in group["resources"] else 1
+        assert ranks * sum(gpus for gpus, _ in here) == int(limits.get("nvidia.com/gpu", 0))
         assert all(count < group["maxReplicas"] for _, count in here)
-        drain = float(environment["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        drain = float(environment(variant)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
         grace = group["template"]["spec"]["terminationGracePeriodSeconds"]
         assert settings.drain_seconds < drain < grace
     offered = [name for group in workers for name in group["resources"]]
     assert sorted(offered) == ["headwatch_analyzer", "headwatch_replica"]
 
 
-@pytest.mark.parametrize("variant", [".", "overlays/shared-gpu"])
+@pytest.mark.parametrize("variant", [".", "overlays/shared-gpu", "overlays/large-model"])
 def test_a_gpu_analyzers_pod_may_run_all_of_its_threads(variant):
-    (container,) = pod(groups(variant)[-1])["spec"]["containers"]
-    assert int(container["resources"]["limits"]["cpu"]) >= int(GPU_ANALYZER_ENV["OMP_NUM_THREADS"])
+    limits = container(groups(variant)[-1])["resources"]["limits"]
+    assert int(limits["cpu"]) >= int(GPU_ANALYZER_ENV["OMP_NUM_THREADS"])
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "overlays/cpu"])
 def test_the_scrape_token_is_one_that_the_manual_creates_and_the_head_gets(variant):
     (endpoint,) = find(variant, "PodMonitor")["spec"]["podMetricsEndpoints"]
     source = endpoint["authorization"]["credentials"]
-    manual = (ROOT / "docs" / "deploying.md").read_text().replace("\\\n", "")
-    assert re.search(f"create secret generic {source['name']} .*literal={source['key']}=", manual)
-    (container,) = pod(groups(variant)[0])["spec"]["containers"]
-    assert {"secretRef": {"name": source["name"]}} in container["envFrom"]
+    assert re.search(f"create secret generic {source['name']} .*literal={source['key']}=", MANUAL)
+    assert {"secretRef": {"name": source["name"]}} in container(groups(variant)[0])["envFrom"]
     assert load_settings({}, {source["key"]: "token"}).scrape_token.get_secret_value() == "token"
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != POSTGRES])
+def test_the_default_store_fits_a_writable_volume_that_the_head_asks_for(variant, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", environment(variant)["XDG_STATE_HOME"])
+    head = groups(variant)[0]
+    volume, writable = volume_at(head, file_of(store_settings(settings_of(variant)).url))
+    assert writable
+    limit = size(volume["emptyDir"]["sizeLimit"])
+    assert 1.5 * settings_of(variant).store_bytes < limit  # beyond it, the head is evicted
+    assert limit < size(container(head)["resources"]["requests"]["ephemeral-storage"])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_new_thresholds_can_be_written_only_where_every_replica_finds_them(variant, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", environment(variant)["XDG_STATE_HOME"])
+    for folder in (profile_folder(settings_of(variant)), "/profiles"):
+        (volume, writable), *workers = (volume_at(group, folder) for group in groups(variant))
+        assert writable == ("persistentVolumeClaim" in volume) == ("shared-storage" in variant)
+        assert workers == [(volume, False)] * len(workers)
+
+
+def test_the_head_alone_logs_in_to_a_database_that_has_room_for_the_store():
+    url = urlsplit(environment(POSTGRES)["HEADWATCH_STORE"])
+    database = find(POSTGRES, "StatefulSet", url.hostname)["spec"]
+    env = {
+        each["name"]: each.get("value") or each["valueFrom"] for each in container(database)["env"]
+    }
+    assert (url.username, url.password) == (env["POSTGRES_USER"], None)
+    assert url.path == f"/{env['POSTGRES_DB']}"
+    head, *workers = groups(POSTGRES)
+    assert {"name": "PGPASSWORD", "valueFrom": env["POSTGRES_PASSWORD"]} in container(head)["env"]
+    source = env["POSTGRES_PASSWORD"]["secretKeyRef"]
+    assert source["name"] not in json.dumps(workers)
+    assert re.search(f"create secret generic {source['name']} .*literal={source['key']}=", MANUAL)
+    (claim,) = database["volumeClaimTemplates"]
+    mounts = {each["name"]: each["mountPath"] for each in container(database)["volumeMounts"]}
+    assert env["PGDATA"].startswith(f"{mounts[claim['metadata']['name']]}/")
+    room = size(claim["spec"]["resources"]["requests"]["storage"])
+    assert 2 * settings_of(POSTGRES).store_bytes < room
+
+
+@pytest.mark.parametrize("overlay", ["cpu", "large-model", "shared-gpu"])
+def test_the_manuals_combination_works_with_each_overlay(tmp_path, overlay):
+    (text,) = re.findall(r"```yaml\n(# k8s/overlays/mine.*?)```", MANUAL, re.DOTALL)
+    mine = shutil.copytree(K8S, tmp_path / "k8s") / "overlays" / "mine"
+    mine.mkdir()
+    (mine / "kustomization.yaml").write_text(text.replace("../large-model", f"../{overlay}"))
+    assert find(mine, "StatefulSet", urlsplit(environment(mine)["HEADWATCH_STORE"]).hostname)
+    for number, group in enumerate(groups(mine)):
+        for name, writable in [("models", True), ("profiles", number == 0)]:
+            volume = {"name": name, "persistentVolumeClaim": {"claimName": f"headwatch-{name}"}}
+            assert volume_at(group, f"/{name}") == (volume, writable)
+    assert {thing["metadata"].get("namespace") for thing in built(mine)[1:]} == {"headwatch"}
+
+
+def test_the_manuals_commands_raise_the_bound_of_the_running_cluster(kubectl):
+    """The test makes the cluster and names it in the service's status, as the operator would."""
+    service = find(".", "RayService")
+    cluster = service | {"kind": "RayCluster", "spec": service["spec"]["rayClusterConfig"]}
+    cluster["metadata"] = service["metadata"] | {"name": "headwatch-x7k2p"}
+    for thing in (service, cluster):
+        kubectl("create", "-f", "-", text=json.dumps(thing)).check_returncode()
+    try:
+        status = {"status": {"activeServiceStatus": {"rayClusterName": "headwatch-x7k2p"}}}
+        patch = ["--subresource=status", "--type=merge", "-p", json.dumps(status)]
+        kubectl("-n", "headwatch", "patch", "rayservice", "headwatch", *patch).check_returncode()
+        (commands,) = re.findall(r"```sh\n(cluster=.*?)```", MANUAL, re.DOTALL)
+        subprocess.run(["sh", "-ec", commands.replace("kubectl", kubectl.command)], check=True)
+        found = kubectl("-n", "headwatch", "get", "raycluster", "headwatch-x7k2p", "-o", "json")
+    finally:
+        kubectl("-n", "headwatch", "delete", "rayservice,raycluster", "--all")
+    workers = json.loads(found.stdout)["spec"]["workerGroupSpecs"]
+    assert {g["groupName"]: g["maxReplicas"] for g in workers} == {"replicas": 17, "analyzers": 5}
 
 
 def test_the_versions_are_those_that_the_tests_run():

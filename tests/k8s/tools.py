@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from serving.settings.sources import load_settings
 
 ROOT = Path(__file__).parents[2]
 K8S = ROOT / "k8s"
@@ -35,6 +38,33 @@ def find(variant, kind, name="headwatch"):
 def groups(variant):
     cluster = find(variant, "RayService")["spec"]["rayClusterConfig"]
     return [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+
+
+def container(group):
+    (only,) = group["template"]["spec"]["containers"]
+    return only
+
+
+def volume_at(group, path):
+    """The volume in which the path lies, and whether it may be written."""
+    mounts = {Path(each["mountPath"]): each for each in container(group)["volumeMounts"]}
+    mount = next(mounts[each] for each in (Path(path), *Path(path).parents) if each in mounts)
+    (volume,) = [v for v in group["template"]["spec"]["volumes"] if v["name"] == mount["name"]]
+    return volume, not mount.get("readOnly")
+
+
+def size(quantity):
+    return int(quantity.removesuffix("Gi")) * 2**30
+
+
+def environment(variant):
+    return find(variant, "ConfigMap", "headwatch-environment")["data"]
+
+
+def settings_of(variant):
+    config = yaml.safe_load(find(variant, "RayService")["spec"]["serveConfigV2"])
+    (application,) = ServeDeploySchema(**config).applications
+    return load_settings(application.args, environment(variant) | {"HEADWATCH_API_KEY": "key"})
 
 
 @contextmanager

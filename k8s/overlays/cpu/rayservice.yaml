@@ -17,7 +17,9 @@
           analyzer_bytes: 1GiB
 - op: replace
   path: /spec/rayClusterConfig/headGroupSpec/template/spec/containers/0/resources
-  value: {requests: {cpu: 500m, memory: 4Gi}, limits: {cpu: "2", memory: 6Gi}}
+  value:
+    requests: {cpu: 500m, memory: 4Gi, ephemeral-storage: 10Gi}
+    limits: {cpu: "2", memory: 6Gi}
 
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/replicas, value: 1}
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/minReplicas, value: 1}
@@ -27,7 +29,9 @@
   value: "1000000000"
 - op: replace
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
-  value: {requests: {cpu: "1", memory: 5Gi}, limits: {cpu: "2", memory: 8Gi}}
+  value:
+    requests: {cpu: "1", memory: 5Gi, ephemeral-storage: 2Gi}
+    limits: {cpu: "2", memory: 8Gi}
 
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/1/replicas, value: 1}
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/1/minReplicas, value: 1}
