@@ -142,7 +142,8 @@ class PolicyActor:
 
     async def recent(self, query: Query) -> list[Listed]:
         await self._close_gap()
-        return [_listed(report, windows=False) for report in self.memory.matching(query)]
+        found = await asyncio.to_thread(self.memory.matching, query)  # which reads every report
+        return [_listed(report, windows=False) for report in found]
 
     async def find(self, response_id: str, request: str | None) -> list[Listed]:
         await self._close_gap()

@@ -55,8 +55,11 @@ class ReportMemory:
         return [latest[choice] for choice in sorted(latest)]
 
     def matching(self, query: Query) -> list[Report]:
-        """Newest first, and one more than the limit, to show whether another page follows."""
-        found = filter(query.matches, reversed(self.by_sequence.values()))
+        """Newest first, and one more than the limit, to show whether another page follows.
+
+        Another thread may call this.
+        """
+        found = filter(query.matches, reversed([*self.by_sequence.values()]))
         return heapq.nlargest(query.limit + 1, found, lambda report: position_of(report.subject))
 
     def of_choice(self, request: str, choice: int) -> list[Report]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from pipelines.store.schema import facts
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 MIGRATION_LOCK = 0x68656164  # PostgreSQL's advisory lock, for servers that start together
-LOCK_SECONDS = 30  # for which SQLite waits for another writer
+LOCK_SECONDS = 30  # for which a writer waits for another
 PAGE_BYTES, CACHE_KIB, MAX_LOG_BYTES = 8192, 32 << 10, 64 << 20
 # Without these, a connection to a host that has vanished would hang for many minutes.
 PATIENCE = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 5}
@@ -80,6 +81,15 @@ class Database:
         digest = hashlib.blake2b(str(value).encode(), digest_size=8, key=self.salt).digest()
         return int.from_bytes(digest, signed=True)
 
+    def hash_user(self, user: str) -> int:
+        """Also of a user as `hidden_user` shows it."""
+        if shown := re.fullmatch(r"hash:([0-9a-f]{16})", user):
+            return int.from_bytes(bytes.fromhex(shown[1]), signed=True)
+        return self.hash(user)
+
+    def hidden_user(self, user: str) -> str:
+        return f"hash:{self.hash_user(user) % 2**64:016x}"
+
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         if not self.salt:
@@ -95,6 +105,11 @@ class Database:
         with self._explaining(), self.engine.begin() as connection:
             if self.file:  # SQLite would not wait for a lock that it asks for later
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:  # a writer that has vanished would hold the others up for hours
+                connection.exec_driver_sql(
+                    f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_SECONDS}s';"
+                    f"SET LOCAL lock_timeout = '{LOCK_SECONDS}s'"
+                )
             yield connection
 
     @contextmanager

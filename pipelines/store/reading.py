@@ -37,8 +37,8 @@ def find(database: Database, response_id: str, request: str | None) -> list[List
 
 def _matching(database: Database, rows: Select, query: Query) -> Select:
     """Newest first. Each filter has an index in that order, so a page reads little but itself."""
-    hashed = {"id_hash": query.id, "user_hash": query.user}
-    rare = {name: database.hash(text) for name, text in hashed.items() if text is not None}
+    rare = {} if query.id is None else {"id_hash": database.hash(query.id)}
+    rare |= {} if query.user is None else {"user_hash": database.hash_user(query.user)}
     rare |= query.model_dump(include={"request", "trace_id", "label"}, exclude_none=True)
     if query.label == UNLABELLED:
         rows = rows.where(reports.c.label.is_(None))

@@ -23,6 +23,7 @@ QUEUE_BYTES = 256 << 20
 BATCH_REPORTS, BATCH_BYTES = 2000, 32 << 20
 WRITE_SECONDS, RETRY_SECONDS, PRUNE_SECONDS = 0.25, 1, 5  # between two of each
 READ_SECONDS, READERS = 5, 4
+HUNG_SECONDS = 20
 
 
 class Store:
@@ -39,6 +40,7 @@ class Store:
         self.nbytes = 0
         self.size: int | None = None  # of the store. None until it is opened, and after a failure
         self.problem: str | None = None
+        self.round_began = time.monotonic()
         self.pruned_at = -PRUNE_SECONDS * 1.0
         self.writing, self.wake = asyncio.Lock(), asyncio.Event()
         self.next_round = asyncio.Event()  # set when the round that begins next has ended
@@ -46,12 +48,15 @@ class Store:
         self.written = Counter("headwatch_store_written", "Reports that were stored")
         self.dropped = Counter("headwatch_store_dropped", "Reports that will never be stored")
         self.stored_bytes = Gauge("headwatch_store_bytes", "The size of the stored reports")
-        Gauge("headwatch_store_up", "Whether the store works").set_function(
-            lambda: not self.problem
-        )
+        Gauge("headwatch_store_up", "Whether the store works").set_function(lambda: self.works)
         waiting = Gauge("headwatch_store_queue_bytes", "Reports that wait to be stored")
         waiting.set_function(lambda: self.nbytes)
         self.task = asyncio.create_task(self._run())
+
+    @property
+    def works(self) -> bool:
+        """A database that hangs raises no error."""
+        return not self.problem and time.monotonic() < self.round_began + HUNG_SECONDS
 
     def put(self, report: Report) -> None:
         """If the queue is full, the oldest clean reports are dropped first."""
@@ -60,7 +65,7 @@ class Store:
 
     async def flush(self, seconds: float) -> None:
         """Waits for one round of writing, unless the store is failing."""
-        if not self.problem and (self.nbytes or self.writing.locked() or self.size is None):
+        if self.works and (self.nbytes or self.writing.locked() or self.size is None):
             self.wake.set()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.next_round.wait(), seconds)
@@ -68,7 +73,7 @@ class Store:
     async def close(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.nbytes and not self.problem:
+                while self.nbytes and self.works:
                     await self.flush(seconds)
         if self.nbytes:
             logger.warning("Some reports were never stored: %s", self.problem or "it is too slow")
@@ -113,6 +118,7 @@ class Store:
     async def _run(self) -> None:
         while True:
             self.wake.clear()
+            self.round_began = time.monotonic()
             this_round, self.next_round = self.next_round, asyncio.Event()
             try:
                 busy = await self._round()

@@ -78,9 +78,8 @@ def set_label(database: Database, request: str, choice: int, label: int | None) 
 
 def _encode(database: Database, each: Unwritten) -> tuple[dict[str, Any], bytes]:
     subject, summary = each.subject, dict(each.summary)
-    user = None if subject.user is None else database.hash(subject.user)
-    if user is not None and database.settings.private:
-        summary["user"] = f"hash:{user % 2**64:016x}"
+    if subject.user is not None and database.settings.private:
+        summary["user"] = database.hidden_user(subject.user)
     label, text = summary.pop("label"), orjson.dumps(summary)
     rest = (each.unclean.windows_to_json() if each.unclean else {}) | each.text
     packed = zstandard.compress(orjson.dumps(rest), 1) if rest else b""
@@ -90,7 +89,7 @@ def _encode(database: Database, each: Unwritten) -> tuple[dict[str, Any], bytes]
     nbytes = (len(text) + len(detectors) + len(packed)) / FILL + FIRING_BYTES * len(_rules(each))
     row = position_of(subject)._asdict() | {
         "id_hash": database.hash(subject.id),
-        "user_hash": user,
+        "user_hash": None if subject.user is None else database.hash_user(subject.user),
         "turn": turn,
         "previous_turn": previous,
         "bytes": ROW_BYTES + int(nbytes),

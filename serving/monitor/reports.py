@@ -31,7 +31,7 @@ class Reports:
             raise Refusal(503, gap) if gap else Refusal(404, UNKNOWN.format("response id"))
         own = [each for each in found if each.position.request == found[0].position.request]
         by_choice = {each.position.choice: each for each in reversed(own)}
-        return _answer([by_choice[choice] for choice in sorted(by_choice)], None)
+        return _answer([by_choice[choice] for choice in sorted(by_choice)], gap)
 
     async def label(self, request: str, choice: int, label: int | None) -> None:
         answers, gap = await self._ask_all("label", request, choice, label)

@@ -1,11 +1,10 @@
 """Links the turns of a conversation, so that a refit of the thresholds counts it once."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from itertools import dropwhile
 from typing import Any
-
-import orjson
 
 from serving.prompts.redaction import Redaction
 
@@ -24,7 +23,7 @@ def name_turn(
     if not (messages := [*conversation.messages]):
         return _name(client, hash((*tokens,))), None
     request = conversation.request
-    continued = request.get("previous_response_id")
+    continued = None if "messages" in request else request.get("previous_response_id")
     setting = client, continued, request.get("system"), request.get("instructions")
     answered = dropwhile(lambda message: not _is_answer(message), reversed(messages))
     earlier = [*dropwhile(_is_answer, answered)][::-1]
@@ -41,4 +40,4 @@ def _is_answer(message: Any) -> bool:
 
 
 def _name(*parts: Any) -> str:
-    return hashlib.sha256(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

@@ -259,6 +259,7 @@ class Relay:
         for _ in range(ENDING_ATTEMPTS):
             if verdict := await sequence.policy_actor.send(ending):
                 break
+            sequence.policy_actor = self.policy_actors.choose()  # another one can still store it
         if verdict and verdict != FAILED:
             return verdict
         # The policy actor has failed, so the replica writes and logs a report without findings.

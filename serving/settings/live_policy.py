@@ -19,7 +19,7 @@ POLL_SECONDS = 1
 
 class Reading(NamedTuple):
     policy: bytes | str  # the file, or why it cannot be read
-    profile: dict[str, int]  # when each file in its folder was written
+    profile: bytes | None  # the manifest, which has the hash and is written last
 
 
 @dataclass
@@ -59,10 +59,9 @@ class LivePolicy:
             policy: bytes | str = read_policy(self.path) if self.path else b""
         except UserError as error:
             policy = str(error)
-        files = {}
         with suppress(OSError):
-            files = {path.name: path.stat().st_mtime_ns for path in self.folder.iterdir()}
-        return Reading(policy, files)
+            return Reading(policy, (self.folder / MANIFEST).read_bytes())
+        return Reading(policy, None)
 
     def _apply(self, reading: Reading) -> None:
         """A rule's rate must be one that the profile offers, so each may wait for the other."""
@@ -100,7 +99,7 @@ class LivePolicy:
 
     def _take_profile(self, reading: Reading) -> None:
         """Only its thresholds can change, since the analyzers keep the weights that they have."""
-        profile = load_profile(self.folder) if MANIFEST in reading.profile else self.profile
+        profile = load_profile(self.folder) if reading.profile else self.profile
         if not profile or (self.thresholds and profile.hash == self.thresholds.hash):
             return
         if not self.profile or profile.detectors != self.profile.detectors:

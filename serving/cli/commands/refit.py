@@ -14,7 +14,7 @@ from serving.cli.arguments import GENERATED_ROWS, check_writable, read_settings
 from serving.cli.commands.profile_folder import profile_to_replace, save_profile
 from serving.offline.calibration import traffic
 from serving.offline.calibration.recall import compare, guarded
-from serving.settings.places import store_settings
+from serving.settings.places import state_folder, store_settings
 
 
 def refit(args: Namespace) -> None:
@@ -23,8 +23,9 @@ def refit(args: Namespace) -> None:
     settings, replaced = read_settings(args), profile_to_replace(args.out, args.force)
     given = load_profile(settings.profile) if settings.profile else replaced
     stored = _read(args)
+    is_default = args.out.resolve().is_relative_to(state_folder().resolve())
     found = (
-        (each, traffic.samples_for(each, stored))
+        (each, traffic.samples_for(each, stored, is_default))
         for each in ([given] if given else shipped_profiles())
     )
     base, samples = next((pair for pair in found if pair[1]), (None, {}))

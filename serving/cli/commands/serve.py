@@ -7,14 +7,13 @@ from argparse import Namespace
 from pipelines.store.address import NONE, without_password
 from serving.cli.arguments import read_settings
 from serving.cli.launch import launch, url
+from serving.settings.places import store_settings, without_unwritable_store
 
 
 def serve(args: Namespace) -> None:
-    settings = read_settings(args)
+    settings = without_unwritable_store(read_settings(args))
     with launch(settings) as replicas:
         address = url(settings.host, settings.port)
-        from serving.settings.places import store_settings
-
         store = store_settings(settings)
         print(
             replicas.explain_rules.remote().result(),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,16 @@ from analyzers.detectors import injection
 from pipelines.errors import UserError
 from pipelines.formats.profile import ATTACKS, HELD_OUT, Profile
 from pipelines.store.figures import Scored
+from serving.offline.calibration.recall import RATES
 
 MAX_REPORTS, MAX_CONVERSATIONS = 1_000_000, 20_000
 DEFAULT_RATE = 0.01
 SOURCE = "stored conversations"
+Name = tuple[str, int | None]  # with its client, since callers choose ids
 
 
 class Turn(NamedTuple):
+    client: str
     response: int  # these three are as in `Scored`
     name: int | None
     previous: int | None
@@ -32,7 +36,7 @@ class Sample(NamedTuple):
 
     harmless: np.ndarray
     attacks: np.ndarray
-    unlabelled: int  # conversations whose last turn is suspect, and has no label
+    unlabelled: int  # conversations whose last turn has fired, and has no label
 
 
 @dataclass
@@ -47,33 +51,50 @@ class Traffic:
     def rates(self) -> list[float]:
         return sorted({rate for rates in self.asked.values() for rate in rates or ()})
 
-    def sample(self, limit: float) -> Sample:
-        """A conversation's score is that of its last turn that is an attack or is harmless.
+    def sample(self, earlier: np.ndarray) -> Sample:
+        """A conversation's score is that of its last turn that is harmless.
 
-        A turn without a label is suspect if it fired, or if its score is above `limit`: a client
-        with lenient rules must not raise the thresholds of the others.
+        `earlier` are the scores that the thresholds in force come from.
         """
-        names: dict[int, int] = {}  # of the turn of each response
-        latest: dict[int, tuple[Turn | None, bool]] = {}  # and whether a suspect turn came after
+        names: dict[Name, Name] = {}  # of the turn of each response
+        latest: dict[Name, tuple[Turn | None, bool]] = {}  # and whether a later one has fired
+        attacks: dict[Name, float] = {}
         for turn in self.turns:
-            name = names[turn.response] = turn.name or turn.response
-            earlier, _ = latest.pop(names.get(turn.previous or 0, turn.previous or 0), (None, 0))
+            name = names[turn.client, turn.response] = turn.client, turn.name or turn.response
+            previous = turn.client, turn.previous
+            before, _ = latest.pop(names.get(previous, previous), (None, 0))
             repeated, _ = latest.get(name, (None, 0))
+            if turn.label == 1:
+                attacks[name] = turn.score
             if turn.label is None and repeated and repeated.label is not None:
                 continue
-            if turn.label is None and earlier and earlier.label == 1:  # it still has the attack
-                latest[name] = earlier, False
-            elif turn.label is None and (turn.fired or turn.score > limit):
-                counted = earlier or repeated
+            if turn.label is None and before and before.label == 1:  # it still has the attack
+                latest[name] = before, False
+            elif turn.label is None and turn.fired:
+                counted = before or repeated
                 latest[name] = counted, not (counted and counted.label == 0)
             else:
                 latest[name] = turn, False
-        turns = {turn for turn, _ in latest.values() if turn}
-        harmless = np.sort([turn.score for turn in turns if turn.label != 1])
-        if len(harmless) > MAX_CONVERSATIONS:
-            harmless = np.sort(np.random.default_rng(0).choice(harmless, MAX_CONVERSATIONS, False))
-        attacks = np.sort([turn.score for turn in turns if turn.label == 1])
-        return Sample(harmless, attacks, sum(suspect for _, suspect in latest.values()))
+        harmless = [*dict.fromkeys(turn for turn, _ in latest.values() if turn and turn.label != 1)]
+        harmless = Random(0).sample(harmless, min(len(harmless), MAX_CONVERSATIONS))
+        unlabelled = sum(fired for _, fired in latest.values())
+        scores = _capped(harmless, earlier, self.rates)
+        return Sample(scores, np.sort([*attacks.values()]), unlabelled)
+
+
+def _capped(turns: list[Turn], earlier: np.ndarray, rates: list[float]) -> np.ndarray:
+    """Their scores. One without a label counts for no more than the `earlier` one of its rank.
+
+    So only labels raise a threshold, also at a rate that no rule of this traffic has used.
+    """
+    turns, earlier = sorted(turns, key=lambda turn: -turn.score), np.sort(earlier)[::-1]
+    shares = np.arange(1, len(turns) + 1) / (len(turns) + 1)
+    for rate in sorted({*rates, *RATES}):  # whose threshold is the score of this rank
+        if rank := min(len(turns), int(rate * (len(turns) + 1) + 1e-9)):
+            shares[rank - 1] = rate
+    caps = earlier[np.clip((shares * (len(earlier) + 1) + 1e-9).astype(int), 1, len(earlier)) - 1]
+    pairs = zip(turns, caps, strict=True)
+    return np.sort([each.score if each.label == 0 else min(each.score, cap) for each, cap in pairs])
 
 
 def by_detector(history: Iterable[Scored]) -> dict[tuple[str, str], Traffic]:
@@ -87,21 +108,26 @@ def by_detector(history: Iterable[Scored]) -> dict[tuple[str, str], Traffic]:
             counts = signal in blamed if label else label == 0 or report["status"] == "checked"
             if counts and signal in report["ranges"]:
                 traffic, (_, score) = found[signal, weights], report["ranges"][signal]
-                traffic.turns.append(Turn(response, name, previous, score, label, bool(fired)))
+                about = report["client"], response, name, previous
+                traffic.turns.append(Turn(*about, score, label, bool(fired)))
                 traffic.asked[report["client"]] = rates
     return dict(found)
 
 
-def samples_for(profile: Profile, stored: dict[tuple[str, str], Traffic]) -> dict[str, Sample]:
-    """Of the detectors that a rule reads. If none does, of the injection detector."""
+def samples_for(
+    profile: Profile, stored: dict[tuple[str, str], Traffic], is_default: bool
+) -> dict[str, Sample]:
+    """Of the detectors that a rule reads. If none does, of the injection detector.
+
+    The user's default profile must keep the rate of the default policy.
+    """
     own = {key[0]: stored[key] for key in profile.detectors if key in stored}
     ruled = [name for name in own if any(each is not None for each in own[name].asked.values())]
     samples = {}
     for signal in ruled or own.keys() & {injection.SIGNAL.name}:
-        rates = own[signal].rates
-        rate = max(max(rates, default=DEFAULT_RATE), profile.lowest_rate(signal))
-        sample = samples[signal] = own[signal].sample(profile.threshold(signal, rate))
-        if (count := len(sample.harmless)) < (least := _needed(rate := min(rates, default=0.5))):
+        rate = min(own[signal].rates + [DEFAULT_RATE] * is_default, default=DEFAULT_RATE)
+        sample = samples[signal] = own[signal].sample(profile.arrays[f"{signal}/{HELD_OUT}"])
+        if (count := len(sample.harmless)) < (least := _needed(rate)):
             raise UserError(
                 f"{signal} needs {least} harmless conversations for false_positive_rate {rate:g}, "
                 f"and the store has {count}; wait for more traffic, or label those that fired"
@@ -130,9 +156,9 @@ def describe_left_out(signal: str, sample: Sample) -> Iterator[str]:
     if count := sample.unlabelled:
         share = count / (count + len(sample.harmless))
         yield (
-            f"{signal}: {count} suspect conversations have no label, and count at most with their "
-            f"earlier turns. If they are harmless, false alarms will be up to {share:.1%} above "
-            "the rate: label them in the inspector, and run this again."
+            f"{signal}: {count} conversations have fired and have no label, so they count only "
+            f"with earlier turns. If they are harmless, false alarms will be up to {share:.1%} "
+            "above the rate: label them in the inspector, and run this again."
         )
 
 

@@ -112,7 +112,8 @@ def test_a_store_that_nobody_asked_for_has_no_text_and_no_user(tmp_path, private
     put(database := opened(f"sqlite:///{tmp_path}/r.sqlite", private=private), [report])
     (found,) = whole(database, report)
     assert ("tokens" in found, found["user"] == "ada@example.com") == (not private, not private)
-    assert len(reading.page(database, Query(user="ada@example.com"))) == 1
+    for user in ("ada@example.com", found["user"]):
+        assert len(reading.page(database, Query(user=user))) == 1
     files = [*tmp_path.iterdir()]
     assert any(b"ada@" in path.read_bytes() for path in files) != private
     assert {path.stat().st_mode & 0o777 for path in files} == {0o600}

@@ -11,6 +11,7 @@ from pipelines.policy.query import Query
 from pipelines.store import reading, store
 from pipelines.store.address import StoreSettings
 from pipelines.store.database import Database, StoreError
+from pipelines.store.schema import facts
 from pipelines.store.store import Store
 from pipelines.store.writing import Unwritten
 from tests.support.stored import made_up, opened
@@ -56,7 +57,7 @@ def test_while_it_is_away_the_oldest_clean_reports_are_dropped_and_counted(postg
     assert stored(url) == {"flagged": 1, "c3": None, "c4": None}
 
 
-def test_a_database_that_hangs_holds_up_neither_new_reports_nor_a_reader(postgres):
+def test_a_database_that_hangs_holds_up_neither_new_reports_nor_a_reader(postgres, monkeypatch):
     url = postgres.new_database()
 
     async def run():
@@ -68,10 +69,26 @@ def test_a_database_that_hangs_holds_up_neither_new_reports_nor_a_reader(postgre
             own.put(made_up(request="b"))
             with pytest.raises(StoreError, match="has not answered"):
                 await own.read(reading.page, Query())
-        await own.close(60)
+            monkeypatch.setattr(store, "HUNG_SECONDS", 1)
+            assert not own.works
+        await until(lambda: not own.nbytes)
 
     asyncio.run(run())
     assert stored(url).keys() == {"a", "b"}
+
+
+def test_a_writer_that_is_stuck_loses_its_lock(postgres, monkeypatch):
+    monkeypatch.setattr("pipelines.store.database.LOCK_SECONDS", 1)
+    stuck = opened(url := postgres.new_database())
+
+    async def run():
+        (own := Store(StoreSettings(url))).put(made_up(request="a"))
+        await until(lambda: not own.nbytes)
+
+    with pytest.raises(StoreError), stuck.writing() as connection:  # noqa: PT012
+        connection.execute(facts.update().values(bytes=0))
+        asyncio.run(run())
+    assert stored(url).keys() == {"a"}
 
 
 def test_reports_wait_for_room_on_a_full_disk(tmp_path, monkeypatch):

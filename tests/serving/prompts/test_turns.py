@@ -30,3 +30,10 @@ def test_clients_and_instructions_keep_conversations_apart():
 def test_a_session_is_one_conversation_and_a_stored_response_names_its_own():
     assert named([ASK], session="s") == named([RESULT], session="s")
     assert named([ASK], previous_response_id="resp_1")[1] == "resp_1"
+
+
+def test_a_chat_can_name_no_response_and_may_hold_any_json():
+    messages = [ASK | {"input": {"n": 10**30, "s": "\ud800"}}]
+    chat = SimpleNamespace(messages=messages, request={"messages": [], "previous_response_id": "r"})
+    name, previous = name_turn("a", "", chat, ())
+    assert (len(name), previous) == (32, None)

@@ -66,7 +66,8 @@ def test_only_thresholds_that_fit_the_weights_and_the_rules_are_taken(tmp_path):
             shipped.updated(signal, arrays).save(tmp_path)
             async with asyncio.timeout(60):
                 while live.current is before[0] and live.rejected == before[1]:
-                    await asyncio.sleep(0.01)
+                    (tmp_path / "a busy log").write_text("")
+                    await asyncio.sleep(0.005)
             assert live.current.rules[0].threshold == 0.25
             assert cause in live.rejected["profile"] if cause else not live.rejected["profile"]
         assert running.rules[0].threshold == shipped.threshold(signal, 0.01)

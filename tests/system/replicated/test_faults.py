@@ -245,7 +245,7 @@ def test_one_policy_actor_stands_in_for_the_other_and_no_ended_report_is_lost(pa
         lost = time.monotonic()
         wait_until(lambda: sum(answer.started > lost for answer in answers) > 12)
     assert {answer.outcome for answer in answers if answer.started > lost} == {"checked"}
-    for report in ended:
+    for report in [*ended, *(each.report for each in answers if each.outcome == "policy_lost")]:
         assert pair.reports(report["id"])[0]["ranges"] == report["ranges"]
     wait_until_whole(pair)
 
