@@ -53,9 +53,10 @@ def _matching(database: Database, rows: Select, query: Query) -> Select:
     for name in sorted(common, key=lambda name: (common[name] in USUAL, name == "client")):
         column = reports.c[name] + "" if database.file and not indexed else reports.c[name]
         rows, indexed = rows.where(column == common[name]), False
-    rows = rows.where(created >= query.start, created < query.end)
+    end = query.end
     if before := query.before:
-        rows = rows.where(created <= before.created, tuple_(*POSITION) < tuple(before))
+        rows, end = rows.where(tuple_(*POSITION) < tuple(before)), min(end, before.created + 1)
+    rows = rows.where(created >= query.start, created < end)
     return rows.order_by(*(column.desc() for column in (created, *POSITION[1:])))
 
 
