@@ -37,8 +37,8 @@ def find(database: Database, response_id: str, request: str | None) -> list[List
 
 def _matching(database: Database, rows: Select, query: Query) -> Select:
     """Newest first. Each filter has an index in that order, so a page reads little but itself."""
-    hashed = {"id_hash": query.id, "user_hash": query.user}
-    rare = {name: database.hash(text) for name, text in hashed.items() if text is not None}
+    rare = {} if query.id is None else {"id_hash": database.hash(query.id)}
+    rare |= {} if query.user is None else {"user_hash": database.hash_user(query.user)}
     rare |= query.model_dump(include={"request", "trace_id", "label"}, exclude_none=True)
     if query.label == UNLABELLED:
         rows = rows.where(reports.c.label.is_(None))
@@ -53,9 +53,10 @@ def _matching(database: Database, rows: Select, query: Query) -> Select:
     for name in sorted(common, key=lambda name: (common[name] in USUAL, name == "client")):
         column = reports.c[name] + "" if database.file and not indexed else reports.c[name]
         rows, indexed = rows.where(column == common[name]), False
-    rows = rows.where(created >= query.start, created < query.end)
+    end = query.end
     if before := query.before:
-        rows = rows.where(created <= before.created, tuple_(*POSITION) < tuple(before))
+        rows, end = rows.where(tuple_(*POSITION) < tuple(before)), min(end, before.created + 1)
+    rows = rows.where(created >= query.start, created < end)
     return rows.order_by(*(column.desc() for column in (created, *POSITION[1:])))
 
 
