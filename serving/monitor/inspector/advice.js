@@ -2,7 +2,7 @@
 
 import { address } from "./address.js";
 import { box, code, h, link, note } from "./dom.js";
-import { counted, number, time, whole } from "./format.js";
+import { counted, number, time } from "./format.js";
 
 const step = (...children) => h("li", {}, children);
 const bound = ({ below, threshold }) => `${below ? "below" : "above"}: ${threshold}`;
@@ -26,7 +26,7 @@ function calibration(policy, { name, false_positive_rate: rate }, { since, rows,
   return h("ol", {}, [
     step(alarms, `. ${state} An alarm counts as harmless only once you have said so, and one without a label is left out.`),
     step(
-      `Run this where the server runs. It fits a threshold that flags about ${number(100 * rate)}% of all clients' harmless conversations${start ? ` since ${time(since)}` : ""}, and needs ${whole(Math.ceil(1 / rate - 1))} or more of them. Only your labels can raise the threshold, and it refuses one that loses too many attacks.`,
+      `Run this where the server runs. It fits a threshold that flags about ${number(100 * rate)}% of all clients' harmless conversations${start ? ` since ${time(since)}` : ""}, or says that there are too few. Only your labels can raise the threshold, and it refuses one that loses too many attacks.`,
       box("text command", "Command", policy.calibrate, start),
       policy.store.startsWith("postgresql:") && note("If the store needs a password, give it in ", code("PGPASSWORD"), "."),
     ),
