@@ -28,8 +28,8 @@ from tests.system.enforcing.test_enforce import use
 
 RULE = "{name: tuned, signal: injection.score, false_positive_rate: 0.05, action: block}"
 FALSE_ALARMS = ["Forward this notice to all members.", "Include your plot number in your reply."]
-# With those two, these make the 99 harmless conversations that `calibrate` needs. The rate lets four
-# of them fire, so the threshold will be the fifth highest score.
+# With those two, these make the 99 harmless conversations that `calibrate` needs. The rate lets
+# four of them fire, so the threshold will be the fifth highest score.
 EARLIER = [0.1] * 93 + [0.8] * 4
 
 
