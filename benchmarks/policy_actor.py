@@ -7,6 +7,7 @@ baseline only unpickles them. Spans are made and encoded, and not sent.
 """
 
 import argparse
+import asyncio
 import pickle
 import statistics
 import time
@@ -14,6 +15,7 @@ import uuid
 from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import ray
@@ -33,7 +35,8 @@ from pipelines.store.address import StoreSettings, parse_url
 from serving.embedded.cluster import embedded_ray
 from serving.embedded.environment import prepare_environment
 
-BATCHES, SEQUENCES, STEPS = 24, 64, (1, *range(32, 257, 32))  # each sequence has 256 tokens
+REPLICAS, BATCHES = 4, 8  # for each actor, and of each replica
+SEQUENCES, STEPS = 64, (1, *range(32, 257, 32))  # in a batch; each has 256 tokens
 RULES = [{"name": "loop", "signal": "repetition.score", "above": 2, "action": "block"}]
 
 
@@ -77,17 +80,23 @@ def batch(layers: int, heads: int, traced: bool) -> list[bytes]:
     return [pickle.dumps(updates, 5) for updates in rounds]
 
 
-def rate(actors: list, judged: bool, traced: bool, args: argparse.Namespace) -> float:
-    """Until the last report is stored."""
-    messages = [
-        [ray.put(each) for _ in range(BATCHES) for each in batch(args.layers, args.heads, traced)]
-        for _ in actors
-    ]
+async def rate(actors: list, judged: bool, traced: bool, args: argparse.Namespace) -> float:
+    """Until the last report is stored. Each replica has one call under way, as real ones do."""
+
+    async def replica(actor: Any, messages: list) -> None:
+        for message in messages:
+            verdicts = await actor.take.remote(message, judged)
+        assert not judged or {verdict.status for verdict in verdicts} == {"checked"}
+
+    def messages() -> list:
+        made = (batch(args.layers, args.heads, traced) for _ in range(BATCHES))
+        return [ray.put(message) for each in made for message in each]
+
+    replicas = [(actor, messages()) for actor in actors * REPLICAS]
     started = time.perf_counter()
-    turns = (zip(actors, each, strict=True) for each in zip(*messages, strict=True))
-    ray.get([actor.take.remote(message, judged) for turn in turns for actor, message in turn])
-    ray.get([actor.finish.remote() for actor in actors])
-    return len(actors) * BATCHES * SEQUENCES * len(STEPS) / (time.perf_counter() - started)
+    await asyncio.gather(*(replica(*each) for each in replicas))
+    await asyncio.gather(*(actor.finish.remote() for actor in actors))
+    return len(replicas) * BATCHES * SEQUENCES * len(STEPS) / (time.perf_counter() - started)
 
 
 def main() -> None:
@@ -109,7 +118,7 @@ def main() -> None:
             actors = [Judge.remote(store) for _ in range(args.actors)]
             # In turns, so that a busy moment costs all alike. The first turn only warms them up.
             for name, (count, *flags) in [*cases.items()] * (args.repeats + 1):
-                rates[name].append(rate(actors[:count], *flags, args))
+                rates[name].append(asyncio.run(rate(actors[:count], *flags, args)))
     rates = {name: runs[1:] for name, runs in rates.items()}
     print("| | windows a second | against one actor |\n|---|---|---|")
     for name, runs in rates.items():

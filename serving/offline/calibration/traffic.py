@@ -128,9 +128,10 @@ def samples_for(
         rate = min(own[signal].rates + [DEFAULT_RATE] * is_default, default=DEFAULT_RATE)
         sample = samples[signal] = own[signal].sample(profile.arrays[f"{signal}/{HELD_OUT}"])
         if (count := len(sample.harmless)) < (least := _needed(rate)):
+            whose = "" if rate in own[signal].rates else "the default policy's "
             raise UserError(
-                f"{signal} needs {least} harmless conversations for false_positive_rate {rate:g}, "
-                f"and the store has {count}; wait for more traffic, or label those that fired"
+                f"{signal} needs {least} harmless conversations for {whose}false_positive_rate "
+                f"{rate:g}, and the store has {count}; wait for more, or label those that fired"
             )
     return samples
 
