@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f k8s/Dockerfile -t headwatch:0.1.0 .
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY analyzers /src/analyzers
