@@ -56,7 +56,7 @@ def top_tokens(
         here = rows[first : first + size]
         distances = to_device(here, device)[:, None] - torch.arange(keys.shape[3], device=device)
         products = heads.products(queries[first : first + size].movedim(0, -2)[None], keys)
-        outside = (distances < 0) | (distances >= (window or keys.shape[3]))
+        outside = heads.hidden(distances[None])[0, :, 0] | (distances >= (window or keys.shape[3]))
         mean = products[0, :, chosen].mean(1).masked_fill_(outside, -torch.inf)
         top = mean.topk(min(k, keys.shape[3]))
         logits = heads.shape_logits(products, distances[None])

@@ -10,6 +10,7 @@ from torch import Tensor
 from analyzers.rotary import Rotary
 
 KEY_CHUNK = 4096  # keys handled at once, which bounds the scratch memory of a long sequence
+UNBOUNDED = 2**62
 
 
 def to_device(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -35,6 +36,7 @@ class Heads:
     soft_caps: tuple[float, ...] | None = None  # of each layer; 0 where the layer has none
     alibi_slopes: tuple[tuple[float, ...], ...] | None = None  # [layers][heads]
     sinks: tuple[tuple[float, ...], ...] | None = None  # [layers][heads]
+    sliding_windows: tuple[int, ...] | None = None  # the keys that a query sees; 0 for all
     rotary: Rotary | None = None  # already applied to the rows
 
     @cached_property
@@ -97,15 +99,28 @@ class Heads:
         products = self.pair(lambda q, k: q.float() @ k.float().mT, queries, keys)
         return products.mul_(to_device(self.scales, keys.device)[:, None, None, None])
 
+    def reach(self, device: torch.device) -> Tensor:
+        """For each layer, how many keys a query sees at most, with its own."""
+        windows = self.sliding_windows or (0,) * len(self.layers)
+        return constant(tuple(window or UNBOUNDED for window in windows), device)
+
+    def hidden(self, distances: Tensor) -> Tensor:
+        """The keys that a query does not see: [batch, layers or 1, 1, n, length]."""
+        distances = distances[:, None, None]
+        if not self.sliding_windows:
+            return distances < 0
+        return (distances < 0) | (distances >= self.reach(distances.device)[:, None, None, None])
+
     def shape_logits(self, logits: Tensor, distances: Tensor) -> Tensor:
-        """Apply the soft cap, ALiBi and the causal mask to `products`. It may overwrite them."""
-        device, distances = logits.device, distances[:, None, None]
+        """Apply the soft cap, ALiBi and the mask to `products`. It may overwrite them."""
+        device = logits.device
         if self.soft_caps:
             caps = to_device(self.soft_caps, device)[:, None, None, None]
             logits = torch.where(caps > 0, caps * torch.tanh(logits / caps), logits)
         if self.alibi_slopes:
-            logits -= to_device(self.alibi_slopes, device)[:, :, None, None] * distances
-        return logits.masked_fill_(distances < 0, -torch.inf)
+            slopes = to_device(self.alibi_slopes, device)[:, :, None, None]
+            logits -= slopes * distances[:, None, None]
+        return logits.masked_fill_(self.hidden(distances), -torch.inf)
 
     def attention(self, logits: Tensor) -> Tensor:
         """The softmax of `logits`, less the share that a head's sink takes."""

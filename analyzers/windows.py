@@ -75,7 +75,7 @@ class Windows:
             codes = simhash(queries.float(), planes), simhash(centred, planes)
             return collisions(*codes) >= MIN_COLLISIONS
 
-        visible = (self.distances >= 0)[:, None, None]
+        visible = ~self.heads.hidden(self.distances)
         found = (self.heads.pair(retrieve, self.queries, padded_keys) & visible).float()
         logits = self.heads.logits(self.queries, padded_keys, self.distances)
         mass = (self.heads.attention(logits) * found).sum(-1)

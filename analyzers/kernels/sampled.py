@@ -51,6 +51,7 @@ def attend_sampled_triton(
     _attend_sampled[len(signs), blocks](
         *(page_table(keys), centres, key_heads, grouped, distances[:, :, 0].contiguous()),
         *(constant(heads.scales, device), heads.soft_caps and constant(heads.soft_caps, device)),
+        heads.reach(device) if heads.sliding_windows else None,
         *(slopes, shares, planes, signs, parts, shallow, length, heads.shallowest),
         *(layers, len(heads.key_heads), quads, dim, block_d, block),
         *(TABLES, len(planes), TABLES_AT_ONCE, PAGE),
@@ -61,7 +62,8 @@ def attend_sampled_triton(
     everything, found = parts[:2].logsumexp(-1)
     if heads.sinks:
         everything = everything.logaddexp(constant(heads.sinks, device)[:, :, None])
-    logits = (shallow.sum(1) / count).masked_fill_(distances < 0, -torch.inf)
+    hidden = heads.hidden(distances)[:, heads.shallowest if heads.sliding_windows else 0, 0]
+    logits = (shallow.sum(1) / count).masked_fill_(hidden, -torch.inf)
     return SampledAttention(parts[2].clamp(min=0).sum(-1), (found - everything).exp(), logits)
 
 
@@ -110,8 +112,8 @@ def _hash_queries(
 @triton.jit(do_not_specialize=["longest", "shallowest"])
 def _attend_sampled(
     table: tl.tensor, centres: tl.tensor, key_heads: tl.tensor, queries: tl.tensor,
-    positions: tl.tensor, scales: tl.tensor, caps: tl.tensor, slopes: tl.tensor, shares: tl.tensor,
-    planes: tl.tensor, signs: tl.tensor, parts: tl.tensor, shallow: tl.tensor,
+    positions: tl.tensor, scales: tl.tensor, caps: tl.tensor, reach: tl.tensor, slopes: tl.tensor,
+    shares: tl.tensor, planes: tl.tensor, signs: tl.tensor, parts: tl.tensor, shallow: tl.tensor,
     longest: int, shallowest: int,
     LAYERS: tl.constexpr, KEYS: tl.constexpr, QUADS: tl.constexpr, D: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK: tl.constexpr, TABLES: tl.constexpr, PLANES: tl.constexpr,
@@ -146,6 +148,8 @@ def _attend_sampled(
     centred = _as_half(centre - keys.to(tl.float32))
     words = _collide_twice(centred, planes, signs + program * PLANES, TABLES, PLANES, WIDTH)
     visible = rows <= at[None, :]
+    if reach is not None:
+        visible &= at[None, :] - rows < tl.load(reach + layer)
     found = visible & ((words[:, None] >> bit[None, :]) & 1 != 0)
     top = tl.max(tl.where(visible, logits, -3e38), 0)
     weights = tl.exp(tl.where(visible, logits - top, -float("inf")))

@@ -59,7 +59,7 @@ def write_entries(request: EntryRequest, watched: tuple[int, ...], top: TopKeys)
             entry["manifold"] = manifold(numbers)
             message = {"vector": numbers, "manifold": entry["manifold"]}
         else:
-            k = min(request.top_k, request.window or length, length)
+            counts = (logits[:, n] > -np.inf).sum(-1)  # a query may have fewer candidates than k
             layers = {
                 str(layer): {
                     "token_positions": positions[i, n, :k],
@@ -69,7 +69,7 @@ def write_entries(request: EntryRequest, watched: tuple[int, ...], top: TopKeys)
                     "topk_mass": masses[i, n],
                     "attention_probs": probs[i, n, :k],
                 }
-                for layer, i in places.items()
+                for (layer, i), k in zip(places.items(), counts[[*places.values()]], strict=True)
             }
             summary = _summary([*layers.values()], length, fingerprint[places[deepest], n, 4:])
             zone = next((zone for mass, zone in ZONES.items() if summary[mass] > 0.5), "diffuse")

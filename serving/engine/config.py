@@ -36,6 +36,7 @@ NO_MODEL = re.compile(
 UNQUANTISED = ("auto", "float16", "bfloat16")
 FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
 FULL_ATTENTION = ("full_attention", "attention", "hybrid")  # as configurations name such a layer
+SLIDING = "sliding_attention"
 NO_DOMAIN = "none, as the server has no --allowed-media-domains"  # shown as the allowed list
 NO_SERVER = "Ray Serve is the HTTP server"
 REFUSED_FLAGS = {
@@ -130,8 +131,12 @@ def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
     _refuse_model(config)
     count = model.model_arch_config.total_num_attention_heads
     heads = choose("head", settings.heads, list(range(count)), count)
-    count = model.get_total_num_hidden_layers()
-    layers = choose("layer", settings.layers, full := _full_attention_layers(model), count)
+    full, sliding = _layers_of(model, *FULL_ATTENTION), _layers_of(model, SLIDING)
+    if settings.allow_attention_bias and not full:
+        raise UserError(f"--allow-attention-bias needs full attention, which {model.model} lacks")
+    own = _with_own_keys(model, full) or _with_own_keys(model, sliding)
+    usable = own if isinstance(settings.layers, str) else _with_own_keys(model, full + sliding)
+    layers = choose("layer", settings.layers, usable, model.get_total_num_hidden_layers())
     if config.cache_config.cache_dtype not in UNQUANTISED:  # which a checkpoint can ask for too
         # With FP8 the tap changes the compiled graph, so its layers must key vLLM's compile cache.
         config.additional_config = {**config.additional_config, "headwatch": [layers, heads]}
@@ -187,26 +192,34 @@ def _refuse_features(args: Any, settings: Settings) -> None:
 
 def _refuse_model(config: Any) -> None:
     model = config.model_config
+    usable = _layers_of(model, *FULL_ATTENTION, SLIDING)
     obstacles = {
         "runs as a pooling model": model.runner_type != "generate",
         "uses latent attention (MLA)": model.use_mla,
         "comes with a draft model": config.speculative_config is not None,
         "is a diffusion model": model.is_diffusion or config.diffusion_config is not None,
         "has an encoder and a decoder": model.is_encoder_decoder,
-        "has no full-attention layer": model.is_attention_free or not _full_attention_layers(model),
+        "has no softmax attention": model.is_attention_free or not usable,
     }
     for obstacle, present in obstacles.items():
         if present:
             raise UserError(f"{model.model} {obstacle} and cannot be watched: use another model")
 
 
-def _full_attention_layers(model: Any) -> list[int]:
+def _layers_of(model: Any, *wanted: str) -> list[int]:
     config = model.hf_text_config
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     if not kinds:
-        kind = "sliding_attention" if model.get_sliding_window() else "full_attention"
+        kind = SLIDING if model.get_sliding_window() else "full_attention"
         kinds = [kind] * model.get_total_num_hidden_layers()
-    return [number for number, kind in enumerate(kinds) if kind in FULL_ATTENTION]
+    return [number for number, kind in enumerate(kinds) if kind in wanted]
+
+
+def _with_own_keys(model: Any, layers: list[int]) -> list[int]:
+    """Gemma's last layers read the keys of earlier ones."""
+    shared = getattr(model.hf_text_config, "num_kv_shared_layers", None) or 0
+    own = model.get_total_num_hidden_layers() - shared
+    return sorted(number for number in layers if number < own)
 
 
 def _cause(error: Exception) -> str:

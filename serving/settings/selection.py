@@ -18,7 +18,7 @@ def choose(word: str, selection: str | tuple[int, ...], usable: list[int], count
             )
         if number % count not in usable:
             raise UserError(
-                f"{word} {number} is not full attention and cannot be watched: "
+                f"{word} {number} has no attention with keys of its own to watch: "
                 f"give --{word}s from {','.join(map(str, usable))}"
             )
     return tuple(sorted({number % count for number in selection}))

@@ -12,6 +12,7 @@ EXTRAS = {
     "soft_caps": (2.0, 0.0),
     "alibi_slopes": ((0.5, 0.25, 0.125, 0.0), (0.0, 0.1, 0.2, 0.3)),
     "sinks": ((0.0, 3.0, -2.0, 1.0), (NO_SINK,) * 4),
+    "sliding_windows": (0, 3),
 }
 
 
@@ -24,7 +25,8 @@ def plain_attention(heads, layer, head, query, keys):
             logit = cap * math.tanh(logit / cap)
         if heads.alibi_slopes:
             logit -= heads.alibi_slopes[layer][head] * (len(keys) - 1 - position)
-        weights.append(math.exp(logit))
+        window = heads.sliding_windows and heads.sliding_windows[layer]
+        weights.append(0 if window and len(keys) - position > window else math.exp(logit))
     total = sum(weights) + (math.exp(heads.sinks[layer][head]) if heads.sinks else 0)
     return [weight / total for weight in weights]
 

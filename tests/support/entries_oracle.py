@@ -22,7 +22,7 @@ def assert_entries_match(oracle, entries, prompt, output, *, layers, k=10, heads
     by_layer = oracle.qk([*prompt, *output[:-1]], layers)
     for entry in entries:
         length = len(prompt) + entry.get("decode_step", entry.get("step"))
-        rows = {n: _row(*by_layer[n], oracle.mask(n), length, heads, window) for n in layers}
+        rows = {n: _row(oracle, n, *by_layer[n], length, heads, window) for n in layers}
         assert entry["schema_version"] == 1
         if entry["mode"] == "fingerprint":
             logits = rows[min(layers)][0]
@@ -36,13 +36,16 @@ def assert_entries_match(oracle, entries, prompt, output, *, layers, k=10, heads
         _check_summary(entry, rows[max(layers)][0])
 
 
-def _row(q, k, scale, mask, length, heads, window):
+def _row(oracle, layer, q, k, scale, length, heads, window):
     """The candidates' mean logits and the true mean attention, for the query at `length` - 1."""
     heads = range(len(q)) if heads is None else heads
     keys = [k[head * len(k) // len(q), :length].double().numpy() for head in heads]
     queries = [q[head, length - 1].double().numpy() for head in heads]
     logits = scale * np.array([key @ query for key, query in zip(keys, queries, strict=True)])
-    attention = softmax(logits + (0 if mask is None else mask[length - 1, :length].numpy())).mean(0)
+    logits[:, : -oracle.reach[layer]] = -np.inf
+    biases = 0 if (mask := oracle.mask(layer)) is None else mask[length - 1, :length].numpy()
+    sinks = [oracle.sink(layer, head) for head in heads]
+    attention = softmax(np.column_stack([logits + biases, sinks]))[:, :-1].mean(0)
     mean = logits.mean(0)
     if window:
         mean[:-window] = -np.inf

@@ -85,6 +85,9 @@ def save_tiny_model(folder, dtype=torch.float32, config=None, tags=None):
         layer.self_attn.k_proj.weight.data = (queries.sum(1) / queries.shape[1] ** 0.5).flatten(
             0, 1
         )
+    for name, bias in model.named_parameters():
+        if name.endswith("proj_bias"):  # of experts, which would be 0
+            bias.data.normal_(std=0.05)
     model.get_input_embeddings().weight.data[POISON] = torch.nan
     model.lm_head.weight.data[[POISON, config.eos_token_id]] = 0  # and so never the likeliest
     model.save_pretrained(folder)

@@ -21,6 +21,9 @@ from transformers import (
 )
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.models.gpt_oss.modeling_gpt_oss import (
+    eager_attention_forward as attend_with_sinks,
+)
 
 ROUNDING = 1e-5
 TF32_ROUNDING = 2**-9  # of a product of two numbers cut to ten bits
@@ -36,6 +39,8 @@ class Oracle:
         self.name = str(model_name_or_path)
         self._seen = None
         self._biases = ()
+        self.reach = {}  # by layer, how many keys the last query of the last `qk` has seen
+        self.sinks = {}
         implementation = f"oracle_{id(self)}"
         AttentionInterface.register(implementation, self._attend)
         AttentionMaskInterface.register(implementation, sdpa_mask)
@@ -59,6 +64,13 @@ class Oracle:
                 mask[..., max(first_row, position) :, position : position + 1] = amount
         if self._seen is not None:
             self._masks[module.layer_idx] = mask[0, 0] if biases else None
+            plain = biases or mask is None
+            self.reach[module.layer_idx] = key.shape[2] if plain else int(mask[0, 0, -1].sum())
+            self.sinks[module.layer_idx] = options.get("s_aux")
+        if options.get("s_aux") is not None:  # sinks, which SDPA would ignore
+            causal = torch.ones(key.shape[2], key.shape[2], dtype=bool).tril()[-query.shape[2] :]
+            added = torch.where(causal if mask is None else mask, 0, -torch.inf)
+            return attend_with_sinks(module, query, key, value, added, **options)
         return sdpa_attention_forward(module, query, key, value, mask, **options)
 
     @torch.no_grad()
@@ -70,6 +82,10 @@ class Oracle:
             return {layer: self._seen[layer] for layer in layers}
         finally:
             self._seen = None
+
+    def sink(self, layer, head):
+        """The logit of a key that is not there, in the last `qk`."""
+        return -np.inf if self.sinks[layer] is None else float(self.sinks[layer][head])
 
     def mask(self, layer):
         """The additive one of the last `qk`, if that layer was biased."""
@@ -157,8 +173,10 @@ def assert_report_matches(
     scales = [by_layer[layer][2] for layer, _ in watched]
     _check_spectra(report["windows"], q, k, rank, tolerance)
     if sampled:
-        _check_fingerprints(report["windows"], q[: len(heads)], k[: len(heads)], scales[0])
-        _check_lsh(report["windows"], q, k, scales, hash_rounding)
+        reach, first = [oracle.reach[layer] for layer, _ in watched], slice(len(heads))
+        _check_fingerprints(report["windows"], q[first], k[first], scales[0], reach[0])
+        sinks = [oracle.sink(*each) for each in watched]
+        _check_lsh(report["windows"], q, k, scales, reach, sinks, hash_rounding)
 
 
 def _within(value, low, high, name, window, entry=None, slack=1e-6):
@@ -256,10 +274,10 @@ def _shift(share, error):
     return raised / (raised + (1 - share))
 
 
-def _check_fingerprints(windows, q, k, scale):
+def _check_fingerprints(windows, q, k, scale, reach):
     previous = None
     for window, positions in _sampled_positions(windows):
-        bounds = [_fingerprint_bounds(q[:, p], k[:, : p + 1], scale) for p in positions]
+        bounds = [_fingerprint_bounds(q[:, p], k[:, : p + 1][:, -reach:], scale) for p in positions]
         fingerprint, signals = window["fingerprint"], window["signals"]
         _within(fingerprint, *np.mean(bounds, 0), "fingerprint", window)
         # The rest follows from the twenty numbers, which have now been checked.
@@ -312,7 +330,7 @@ def _possible_tops(logits, error):
     return [certain + list(rest) for rest in combinations(tied, TOP_K - len(certain))]
 
 
-def _check_lsh(windows, q, k, scales, rounding):
+def _check_lsh(windows, q, k, scales, reach, sinks, rounding):
     generator = torch.Generator().manual_seed(HYPERPLANE_SEED)
     planes = torch.randn(TABLES * BITS, q.shape[-1], generator=generator).double().numpy()
     planes /= np.linalg.norm(planes, axis=1, keepdims=True)
@@ -326,10 +344,11 @@ def _check_lsh(windows, q, k, scales, rounding):
                 _hash(queries @ planes.T, rounding * np.linalg.norm(queries, axis=1)),
                 _hash(heights[:n] - heights[:n].mean(0), rounding * (norms[:n] + norms[:n].mean())),
             )
-            visible = np.arange(n) <= np.array(positions)[:, None]
+            back = np.array(positions)[:, None] - np.arange(n)
+            visible = (back >= 0) & (back < reach[head])
             logits = np.where(visible, scale * queries @ keys.T, -np.inf)
-            attention = np.exp(logits - logits.max(1, keepdims=True))
-            attention /= attention.sum(1, keepdims=True)
+            total = np.logaddexp(np.logaddexp.reduce(logits, 1, keepdims=True), sinks[head])
+            attention = np.exp(logits - total)
             error = _logit_error(queries, keys, scale)
             bounds[w, head, 0] = ((found & visible).sum(2) / visible.sum(1)).mean(1)
             bounds[w, head, 1] = _shift((found * attention).sum(2), np.array([-error, error])).mean(

@@ -41,6 +41,20 @@ def delta_attention(
         states[slot] = state
 
 
+def _swiglu(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _clamped_swiglu(both: Tensor) -> Tensor:
+    """That of gpt-oss, whose gates and values alternate."""
+    gate, up = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+GATES = {"silu": _swiglu, "swigluoai": _clamped_swiglu}
+
+
 def mix_experts(
     output: Tensor,
     inputs: Tensor,
@@ -55,13 +69,15 @@ def mix_experts(
     _isa: str,
 ) -> None:
     """In place of `cpu_fused_moe`. `weights` and `chosen` are [tokens, experts per token]."""
-    has_bias = first_bias is not None or second_bias is not None
-    if activation != "silu" or has_bias or already_weighted:
-        raise NotImplementedError("Only plain SiLU experts run without a GPU.")
+    if activation not in GATES or already_weighted:
+        raise NotImplementedError(f"Without a GPU, experts run only with {' or '.join(GATES)}.")
     total = torch.zeros_like(output)  # `output` may share its memory with `inputs`
     for expert in chosen.unique().tolist():
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(inputs[tokens], gate_and_up[expert]).chunk(2, -1)
-        result = F.linear(F.silu(gate) * up, down[expert]) * weights[tokens, places, None]
+        first, second = (
+            each if each is None else each[expert] for each in (first_bias, second_bias)
+        )
+        hidden = GATES[activation](F.linear(inputs[tokens], gate_and_up[expert], first))
+        result = F.linear(hidden, down[expert], second) * weights[tokens, places, None]
         total.index_add_(0, tokens, result.to(total.dtype))
     output.copy_(total)

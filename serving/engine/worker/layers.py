@@ -15,8 +15,6 @@ def find_layer(layers: dict[str, Any], number: int, advice: str) -> Any:
     if len(found) != 1:
         raise UserError(f"layer {number} has {len(found)} attention modules; {advice}")
     (layer,) = found
-    if layer.sliding_window is not None:
-        raise UserError(f"layer {number} has a sliding window; {advice}")
     if type(layer) is not Attention or layer.attn_type != "decoder" or layer.use_alibi_sqrt:
         raise UserError(f"layer {number} is not plain causal attention; {advice}")
     return layer
@@ -45,6 +43,7 @@ def describe(layers: list[Any], numbers: tuple[int, ...], own: dict[int, int], g
         )
 
     caps = tuple(soft_cap(layer) for layer in layers)
+    windows = tuple(layer.sliding_window or 0 for layer in layers)
     return Heads(
         layers=numbers,
         heads=tuple(own),
@@ -54,6 +53,7 @@ def describe(layers: list[Any], numbers: tuple[int, ...], own: dict[int, int], g
         soft_caps=caps if any(caps) else None,
         alibi_slopes=of_heads("alibi_slopes", 0),
         sinks=of_heads("sinks", torch.finfo(torch.float32).min),
+        sliding_windows=windows if any(windows) else None,
     )
 
 

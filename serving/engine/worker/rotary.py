@@ -27,7 +27,8 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     def record(
         layer: Any, query: Tensor, key: Tensor, *_: Any, output: Tensor, **__: Any
     ) -> Tensor:
-        keys[layer] = key.clone()
+        if layer in watched:  # one that shares another's keys may get none
+            keys[layer] = key.clone()
         return output.zero_()
 
     mixers = [each for each in worker.get_model().modules() if isinstance(each, MambaBase)]

@@ -71,6 +71,8 @@ class Steering:
         for number, layer in self.layers.items():
             cache, group = layer.kv_cache, group_of(layer, groups)
             shape = (layer.num_kv_heads, layer.head_size + layer.head_size_v)
+            if layer.sliding_window is not None:
+                raise UserError(f"layer {number} has a sliding window; {ADVICE}")
             if cache.dtype != layer.dtype or cache.shape[1::2] != shape:
                 raise UserError(f"layer {number} has a quantised or packed KV cache; {ADVICE}")
             slopes, sinks = (

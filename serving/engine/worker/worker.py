@@ -19,6 +19,7 @@ from vllm.config import get_layers_from_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from analyzers.attention_tokens import Bias
 from pipelines.errors import UserError
@@ -73,6 +74,13 @@ class CapturingWorker(Worker):
         )
         self.taps = [Tap(layer, [*own.values()], self.device) for layer in self.watched if own]
 
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """A watched layer keeps its blocks past a sliding window, as signals read all its rows."""
+        configs = super().get_kv_cache_layer_configs()
+        for name in (layer.layer_name for layer in self.watched if layer.sliding_window):
+            configs[name] = replace(configs[name], manager_config=FullAttentionManager.config())
+        return configs
+
     def determine_available_memory(self) -> int:
         """What is left for the KV cache, and no more blocks than the shadow can have too."""
         available = super().determine_available_memory()
@@ -104,7 +112,12 @@ class CapturingWorker(Worker):
         if not self.taps:
             return
         tables = [group_of(layer, groups) for layer in self.watched]
-        (block_size,) = {groups[table].block_size for table in tables}  # as the layers are alike
+        block_size, *others = {groups[table].block_size for table in tables}
+        with self.capture.passing_errors_on():
+            if others:
+                raise UserError(
+                    "the watched layers differ in their blocks; give --layers of a kind"
+                )
         tokens = self.scheduler_config.max_num_batched_tokens
         self.staging = staging = Staging(self.layout, tokens, self.device)
         for i, tap in enumerate(self.taps):

@@ -20,6 +20,7 @@ from tests.support.interpreter import assert_matches_in_interpreter
 HEADS = Heads((7, 3), (0, 1, 2, 3, 4, 11), (0, 0, 0, 0, 0, 2), 16, scales=(0.25, 0.1))
 BY_HEAD = ((0.01, 0.0, 0.1, 0.2, 0.0, 0.3), (0.0, 0.02, 0.0, 0.1, 0.1, 0.0))
 SHAPED = replace(HEADS, soft_caps=(0.0, 3.0), alibi_slopes=BY_HEAD, sinks=BY_HEAD[::-1])
+SLIDING = replace(HEADS, sliding_windows=(0, 40))
 
 
 def noise(heads, length, dtype):
@@ -143,6 +144,7 @@ def test_kernels_match_their_twins_on_a_gpu(dim, dtype):
     if dim <= 128:
         check_congruence("cuda", dim)
     check_sampled_attention("cuda", replace(HEADS if dim == 128 else SHAPED, dim=dim), dtype)
+    check_sampled_attention("cuda", replace(SLIDING, dim=dim), dtype)
     pairs = {128: 64, 64: 0, 80: 16}.get(dim, 32)
     check_unrotate("cuda", dim, pairs, dim == 256, dtype)
 
@@ -159,6 +161,7 @@ if __name__ == "__main__":
     cuda.module = cuda_on_cpu.module
     check_congruence("cpu", 67)
     check_sampled_attention("cpu", replace(SHAPED, dim=24), torch.float32)
+    check_sampled_attention("cpu", SLIDING, torch.float32)
     for shape in [(32, 16, False), (20, 4, False), (16, 8, True), (7, 0, False)]:
         check_unrotate("cpu", *shape, torch.float32)
     print("matched")

@@ -109,8 +109,7 @@ def test_an_unknown_model(name, tmp_path, monkeypatch):
     ("kind", "options", "cause"),
     [
         ("DeepseekV3Config", {"num_key_value_heads": 4}, r"latent attention \(MLA\)"),
-        ("MambaConfig", {}, "no full-attention layer"),
-        ("LlamaConfig", {"sliding_window": 16}, "no full-attention layer"),
+        ("MambaConfig", {}, "no softmax attention"),
     ],
 )
 def test_a_refused_model(tmp_path, kind, options, cause):
@@ -143,17 +142,25 @@ def test_a_composite_backend_shows_its_soft_cap_and_sinks():
     both = create_composite_attention_backend(
         One, Other, **names, routing_policy=MMPrefixAttentionRouting
     )
-    layer = SimpleNamespace(impl=both.get_impl_cls()(), head_size=64)
+    layer = SimpleNamespace(impl=both.get_impl_cls()(), head_size=64, sliding_window=None)
     assert not hasattr(layer.impl, "sinks")
     heads = describe([layer], (0,), {0: 0, 1: 1}, 1)
     assert (heads.soft_caps, heads.sinks) == ((50.0,), ((1.0, 2.0),))
 
 
-def test_a_sliding_window_layer_cannot_be_watched(tmp_path):
+def test_a_sliding_window_layer_is_watched_only_if_it_is_named(tmp_path):
     folder = save_config(tmp_path, sliding_config())
     assert configure(Settings(model=folder, layers="all")).layers == (1, 3)
-    with pytest.raises(UserError, match=r"layer 2 is not full attention.*from 1,3"):
-        configure(Settings(model=folder, layers="1,2"))
+    assert configure(Settings(model=folder, layers="1,2")).layers == (1, 2)
+
+
+def test_a_layer_that_reads_anothers_keys_is_not_watched(tmp_path):
+    options = {"num_hidden_layers": 8, "num_kv_shared_layers": 4}
+    options["layer_types"] = ["sliding_attention", "full_attention"] * 4
+    folder = save_config(tmp_path, transformers.Gemma4TextConfig(**SHAPE | options))
+    assert configure(Settings(model=folder)).layers == (1, 3)
+    with pytest.raises(UserError, match=r"layer 7 has no attention with keys.*from 0,1,2,3$"):
+        configure(Settings(model=folder, layers="7"))
 
 
 @pytest.mark.parametrize(

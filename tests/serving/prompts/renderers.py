@@ -18,6 +18,7 @@ from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.renderers.types import ChatTemplateConfig
 
 from pipelines.policy.rules import Policy
 from serving.api.request import CURRENT
@@ -93,13 +94,12 @@ class Renderer:
         config.save_pretrained(folder)
         self.config = configure(Settings(model=str(folder), vllm_flags=(*flags,))).vllm
         renderer = renderer_from_config(self.config)
+        renderer.set_chat_template_config(ChatTemplateConfig(template, "auto", True))
         self.online = OnlineRenderer(
             self.config.model_config,
             renderer,
             request_logger=None,
-            chat_template=template,
-            chat_template_content_format="auto",
-            trust_request_chat_template=True,
+            enable_prompt_token_ids=True,
             enable_auto_tools=kind not in (*MISTRALS, "harmony"),
             tool_parser=None if kind in (*MISTRALS, "harmony") else "hermes",
         )

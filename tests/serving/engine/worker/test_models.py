@@ -4,23 +4,23 @@ import random
 from typing import NamedTuple
 
 import numpy as np
+import orjson
 import pytest
 import torch
-from transformers import (
-    Gemma3TextConfig,
-    LlamaConfig,
-    OPTConfig,
-    Qwen3_5TextConfig,
-    Qwen3NextConfig,
-)
+import transformers as hf
 
 from analyzers import singular_values
+from pipelines.analysis.analysis import Analysis
+from pipelines.formats.entries import EntryRequest
+from pipelines.formats.snapshot import encode
 from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure
 from serving.settings.model import Settings
+from tests.pipelines.rig import segments_of
 from tests.serving.engine.worker.bare_engine import DEVICES, run_load
+from tests.support.entries_oracle import assert_entries_match
 from tests.support.harness import SHAPE, save_tiny_model
-from tests.support.oracle import Oracle, exact_singular_values
+from tests.support.oracle import Oracle, assert_report_matches, exact_singular_values
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LINEAR_SHAPE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
@@ -33,11 +33,13 @@ class Case(NamedTuple):
     config: object
     layers: tuple  # that `auto` must choose
     flags: tuple = ()
+    named: bool = False  # the layers are given, and not chosen
+    windows: tuple | None = None  # of those layers
 
 
 CASES = {
     "hybrid": Case(
-        Qwen3NextConfig(
+        hf.Qwen3NextConfig(
             **SHAPE | LINEAR_SHAPE | {"num_hidden_layers": 4},
             layer_types=[LINEAR, LINEAR, LINEAR, FULL],
             num_experts=4,
@@ -48,7 +50,7 @@ CASES = {
         (3,),
     ),
     "dense-hybrid": Case(
-        Qwen3_5TextConfig(
+        hf.Qwen3_5TextConfig(
             **SHAPE | LINEAR_SHAPE | {"num_hidden_layers": 4},
             layer_types=[LINEAR, LINEAR, LINEAR, FULL],
         ),
@@ -56,16 +58,52 @@ CASES = {
     ),
     # More full layers than sliding ones, which vLLM deals out to two cache groups.
     "sliding": Case(
-        Gemma3TextConfig(
+        hf.Gemma3TextConfig(
             **SHAPE | {"num_hidden_layers": 6},
             sliding_window=16,
             layer_types=[SLIDING, FULL, FULL] * 2,
         ),
         (2, 4, 5),
     ),
-    "opt": Case(OPTConfig(**SHAPE, ffn_dim=512, word_embed_proj_dim=256, init_std=0.05), (1, 2, 3)),
+    "opt": Case(
+        hf.OPTConfig(**SHAPE, ffn_dim=512, word_embed_proj_dim=256, init_std=0.05), (1, 2, 3)
+    ),
     # Only the first layer's rows are free of the cache's rounding.
-    "fp8": Case(LlamaConfig(**SHAPE), (0,), ("--kv-cache-dtype=fp8", BLIND_PROBE)),
+    "fp8": Case(hf.LlamaConfig(**SHAPE), (0,), ("--kv-cache-dtype=fp8", BLIND_PROBE), named=True),
+    "mistral": Case(hf.MistralConfig(**SHAPE, sliding_window=24), (1, 2, 3), windows=(24,) * 3),
+    "experts": Case(
+        hf.Qwen3MoeConfig(**SHAPE, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64),
+        (1, 2, 3),
+        ("--enable-expert-parallel",),
+    ),
+    "gemma4": Case(
+        hf.Gemma4TextConfig(
+            **SHAPE | {"num_hidden_layers": 6},
+            sliding_window=16,
+            layer_types=[SLIDING, FULL] * 3,
+            num_kv_shared_layers=2,
+            global_head_dim=64,
+            vocab_size_per_layer_input=512,
+            hidden_size_per_layer_input=16,
+        ),
+        (1, 3),
+    ),
+    "gpt-oss": Case(
+        hf.GptOssConfig(**SHAPE, sliding_window=16, num_local_experts=2, num_experts_per_tok=2),
+        (0, 1),
+        named=True,
+        windows=(16, 0),
+    ),
+    "glm": Case(
+        hf.Glm4MoeConfig(
+            **SHAPE, n_routed_experts=4, num_experts_per_tok=4, moe_intermediate_size=64
+        ),
+        (1, 2, 3),
+    ),
+    "phi": Case(
+        hf.Phi3Config(**SHAPE, sliding_window=512, pad_token_id=0), (1, 2, 3), windows=(512,) * 3
+    ),
+    "granite": Case(hf.GraniteConfig(**SHAPE, attention_multiplier=0.05), (1, 2, 3)),
 }
 
 
@@ -81,9 +119,8 @@ def test_rows_and_spectra(name, device, tmp_path):
     flags = [f"--dtype={dtype}", "--max-model-len=512", "--max-num-batched-tokens=128"]
     flags += ["--max-num-seqs=8", "--block-size=16", "--enable-prefix-caching", *case.flags]
     flags += ["--gpu-memory-utilization=0.05", *["--kv-cache-memory-bytes=200000000"] * (not exact)]
-    config = configure(
-        Settings(model=model, layers="0" if name == "fp8" else "auto", vllm_flags=flags)
-    )
+    layers = ",".join(map(str, case.layers)) if case.named else "auto"
+    config = configure(Settings(model=model, layers=layers, vllm_flags=flags))
     assert config.layers == case.layers
     capture = CaptureConfig(
         layers=config.layers, heads=config.heads, interval=8, spare_bytes=2**24, folder=tmp_path
@@ -97,12 +134,13 @@ def test_rows_and_spectra(name, device, tmp_path):
     assert outputs[0].num_cached_tokens > 0
     assert layout.rotary_measured == (BLIND_PROBE not in flags)
     assert bool(layout.heads.rotary) == (name not in ("opt", "fp8"))
+    assert layout.heads.sliding_windows == case.windows
     oracle = Oracle(model)
     for i, output in enumerate(outputs):
         prompt, generated = output.prompt_token_ids, list(output.outputs[0].token_ids)
         logprobs = oracle.logprobs(prompt, generated)
         shortfall = logprobs.amax(-1) - logprobs[range(len(generated)), generated]
-        assert shortfall.max() < (1e-3 if exact and not case.flags else 0.5)
+        assert shortfall.max() < (1e-3 if exact and name != "fp8" else 0.5)
         rows = torch.stack(shipped[f"s{i}"])
         by_layer = oracle.qk([*prompt, *generated[:-1]], case.layers)
         for place, (q, k, scale) in enumerate(by_layer.values()):
@@ -115,3 +153,20 @@ def test_rows_and_spectra(name, device, tmp_path):
             true = exact_singular_values(q, k[index], 4)
             own, first = (1e-3, 1e-5) if exact else (0.05, 0.01)
             assert (np.abs(values - true) <= own * true + first * true[:, :1]).all()
+        if exact and case.windows:
+            assert_signals_match(oracle, layout, rows, prompt, generated)
+
+
+def assert_signals_match(oracle, layout, rows, prompt, generated):
+    """Those that follow the model's own attention, and so its sliding windows."""
+    layers, segments = layout.heads.layers, segments_of("s", rows, len(prompt), 8)
+    asked = {"top_k": 20, "heads": layout.heads.heads, "layers": layers, "phases": {0: "output"}}
+    asked |= {"window": 0, "fingerprint_mode": False, "biases": []}
+    segments[0].ask = EntryRequest(prompt_length=len(prompt), **asked).model_dump_json()
+    analysis = Analysis(4, "gram", torch.device("cpu"), 2**30)
+    result = analysis.analyze(encode(layout.to_schema(), segments))
+    windows = orjson.loads(orjson.dumps([finding.to_json() for finding in result.findings]))
+    report = {"status": "checked", "reason": None, "windows": windows}
+    assert_report_matches(oracle, report, prompt, generated, interval=8, layers=layers)
+    entries = [orjson.loads(entry.json) for entry in result.entries["s"]]
+    assert_entries_match(oracle, entries, prompt, generated, layers=layers, k=20)
