@@ -64,6 +64,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=version("headwatch"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     serve = commands.add_parser("serve", help="start the system", epilog=EPILOG)
+    serve.add_argument(
+        "--calibrate", action="store_true", help="first fit a profile, if the model has none"
+    )
+    serve.add_argument(
+        "--generated",
+        type=int,
+        default=GENERATED_ROWS,
+        metavar="N",
+        help="rows that --calibrate fits on (default: %(default)s)",
+    )
     run = commands.add_parser("run", help="send one prompt and show its report", epilog=EPILOG)
     run.add_argument("--prompt", required=True, help="the text to continue")
     run.add_argument("--max-tokens", type=int, default=64, metavar="N", help="(default: 64)")
@@ -90,6 +100,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         command.error(f"unknown flag {word}" + (f" ({cure})" if cure.endswith("?") else ""))
     if args.command in ("serve", "run"):
         _find_model(args)
+    if getattr(args, "generated", 0) < 0:
+        raise UserError(f"--generated cannot be {args.generated}: it should be 0 or more")
     if "plot" in args:
         if args.plot.suffix.lower() not in PLOT_TYPES or args.plot.is_dir():
             raise UserError(f"--plot cannot be {args.plot}: name a {', '.join(PLOT_TYPES)} file")

@@ -16,6 +16,7 @@ COMMANDS = {
     "serve": "serving.cli.commands.serve:serve",
     "run": "serving.cli.commands.run:run",
     "scan": "serving.cli.commands.scan:scan",
+    "serve --calibrate": "serving.cli.commands.first_profile:calibrate_and_serve",
     "check": "serving.cli.commands.check:check",
     "new-key": "serving.cli.commands.new_key:new_key",
     "calibrate": "serving.cli.commands.calibrate:calibrate",
@@ -33,8 +34,9 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks a character
     try:
         args = parse(sys.argv[1:])
-        refits = args.command == "calibrate" and args.store is not None
-        status = resolve_name(COMMANDS[args.command + " --store" * refits])(args)
+        command = args.command + " --calibrate" * getattr(args, "calibrate", False)
+        command += " --store" * (command == "calibrate" and args.store is not None)
+        status = resolve_name(COMMANDS[command])(args)
         sys.stdout.flush()
     except UserError as error:
         print(f"headwatch: {error}", file=sys.stderr)

@@ -186,6 +186,11 @@ class Settings(BaseModel, frozen=True, validate_default=True):
         tokens = (*self.operator_key, *filter(None, [self.scrape_token]))
         return tokens if tokens or self.api_key else None
 
+    @property
+    def watches_default(self) -> bool:
+        fields = type(self).model_fields
+        return all(getattr(self, name) == fields[name].default for name in ("layers", "heads"))
+
     def check(self) -> None:
         """Refuse settings that do not go together."""
         for name in ("replicas", "analyzers"):

@@ -44,12 +44,13 @@ def without_unwritable_store(settings: Settings) -> Settings:
 
 def profile_folder(settings: Settings) -> Path:
     """The folder that a server takes thresholds from. Without `--profile`, it need not exist."""
-    return (settings.profile or state_folder() / "profiles" / _name(settings)).absolute()
+    watched = "" if settings.watches_default else f"{settings.layers} {settings.heads}"
+    return (settings.profile or state_folder() / "profiles" / _name(settings, watched)).absolute()
 
 
-def _name(settings: Settings) -> str:
+def _name(settings: Settings, variant: str = "") -> str:
     """The model's, for a file. The hash keeps models apart whose names end alike."""
     model = model_name(settings.model)
     model = os.path.abspath(model) if os.path.isdir(model) else model
     ending = re.sub(r"[^\w.-]", "_", model.rpartition("/")[2], flags=re.ASCII)[-80:]
-    return f"{ending}-{hashlib.sha256(os.fsencode(model)).hexdigest()[:8]}"
+    return f"{ending}-{hashlib.sha256(os.fsencode(model + variant)).hexdigest()[:8]}"

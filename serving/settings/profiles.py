@@ -81,7 +81,8 @@ def _why_no_injection_rule(settings: Settings, profile: Profile | None, verb: st
         chosen = getattr(settings, name)
         value = chosen if isinstance(chosen, str) else ",".join(map(str, chosen))
         command.append(f"--{name}={value}")
+    make = "Add --calibrate. Or make" if verb == "serve" else "Make"
     return (
         "no profile fits this model and its watched heads.\n"
-        f"Make one, and then {verb} with --profile profile:\n  {shlex.join(command)}"
+        f"{make} one, and then {verb} with --profile profile:\n  {shlex.join(command)}"
     )

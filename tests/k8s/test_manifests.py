@@ -16,6 +16,7 @@ import pytest
 from pipelines.policy.file import load_policy
 from pipelines.store.address import file_of
 from serving.app import GPU_ANALYZER_ENV
+from serving.cli.arguments import parse
 from serving.embedded.ports import free_ports
 from serving.placement import NODE_GROUPS, divide_gpus
 from serving.settings.places import profile_folder, store_settings
@@ -125,6 +126,17 @@ def test_each_variant_and_its_pods_are_accepted(kubectl, variant):
     for group in groups(variant) + databases:  # their templates are checked only in form
         result = try_out(kubectl, pod(group))
         assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_calibrating_job_writes_where_the_manual_has_the_service_read(kubectl):
+    job = find("calibrate", "Job", "headwatch-calibrate")
+    for thing in (job, pod(job["spec"])):
+        result = try_out(kubectl, thing)
+        assert (result.returncode, result.stderr) == (0, "")
+    own, replicas = container(job["spec"]), groups("overlays/shared-storage")[1]
+    out = parse(own["args"]).out
+    assert volume_at(job["spec"], out) == (volume_at(replicas, out)[0], True)
+    assert (own["image"], f"`profile: {out}`" in MANUAL) == (container(replicas)["image"], True)
 
 
 def test_broken_ones_are_refused(kubectl):

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -13,12 +13,13 @@ import pytest
 from pipelines.errors import UserError
 from pipelines.formats.profile import HELD_OUT, Profile, load_profile
 from serving.cli import main
-from serving.cli.arguments import parse
+from serving.cli.arguments import parse, read_settings
 from serving.cli.commands.calibrate import calibrate
 from serving.offline.calibration.generated import generate_rows
 from serving.offline.calibration.recall import guarded
+from serving.settings.profiles import choose_profile
 from tests.support.harness import HEADWATCH
-from tests.support.models import DISTILGPT2
+from tests.support.models import DISTILGPT2, SMOL
 
 SIGNAL = "injection.score"
 FITTED, UNSEEN = 100, 80  # rows
@@ -167,3 +168,31 @@ def test_forty_rows_add_a_probe_and_keep_the_other_detectors(folder, profile):
     assert all(np.array_equal(probed.arrays[name], each) for name, each in profile.arrays.items())
     scored = headwatch(folder, "eval", "more.jsonl", "--profile=probed", "--json").stdout
     assert json.loads(scored)["results"][0]["all"]["methods"]["probe.money"]["auroc"] > 0.9
+
+
+def test_serve_fits_a_profile_once_and_later_starts_find_it(folder, profile, monkeypatch, capsys):
+    """Up to where the command starts again as the server. The fit is that of `profile`."""
+
+    def start(*flags):
+        words = ["headwatch", "serve", *flags, "--calibrate", f"--generated={FITTED}"]
+        with (
+            patch.multiple(sys, argv=words, orig_argv=["python", *words]),
+            patch.dict(os.environ),
+            patch("os.execve") as execve,
+        ):
+            before = dict(os.environ)
+            assert main.main() == 0, capsys.readouterr().err
+        assert execve.call_args.args[1:] == (["python", *words[:-2], words[-1]], before)
+        return read_settings(parse(words[1:]))
+
+    fit = Mock(return_value=(profile, None))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
+    monkeypatch.setattr(main, "on_stop", lambda _: None)
+    monkeypatch.setattr("serving.offline.calibration.fit.fit_profile", fit)
+    flags = [flag for flag in FLAGS if "cache" not in flag]
+    for _ in range(2):
+        assert (choose_profile(start(*flags)).hash, fit.call_count) == (profile.hash, 1)
+    assert (choose_profile(start()).manifest.model, fit.call_count) == (SMOL, 1)
+    assert choose_profile(read_settings(parse(["serve", DISTILGPT2]))) is None  # other layers
+    start(*flags, f"--profile={folder}/given")
+    assert (load_profile(folder / "given").hash, fit.call_count) == (profile.hash, 2)

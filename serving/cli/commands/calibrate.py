@@ -53,8 +53,6 @@ def calibrate(args: Namespace) -> None:
 
 
 def read_inputs(args: Namespace) -> tuple[Settings, list[Row]]:
-    if args.generated < 0:
-        raise UserError(f"--generated cannot be {args.generated}: it should be 0 or more")
     return read_settings(args), read_rows(args.data)
 
 

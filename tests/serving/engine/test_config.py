@@ -109,6 +109,8 @@ def test_an_unknown_model(name, tmp_path, monkeypatch):
     ("kind", "options", "cause"),
     [
         ("DeepseekV3Config", {"num_key_value_heads": 4}, r"latent attention \(MLA\)"),
+        ("KimiLinearConfig", {"num_key_value_heads": 4}, "MLA"),
+        ("Glm4MoeLiteConfig", {"num_key_value_heads": 4}, r"latent attention \(MLA\)"),
         ("MambaConfig", {}, "no softmax attention"),
     ],
 )
