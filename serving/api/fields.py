@@ -118,6 +118,7 @@ def read_conversations(
     if name == "prompt":  # it has no parts, and perhaps a million token ids
         return [(trust, messages if fields.untrusted_spans else [])]
     try:
+        _refuse_marks_in_joined(messages, trust, name)
         system = {*untrusted_parts(data.get("system"), "system")}
         return [
             (replace(trust, parts={*system, *untrusted_parts(each, name)}), each)
@@ -126,6 +127,16 @@ def read_conversations(
         ]
     except UserError as error:
         raise Refusal(400, f"{error}.", name) from None
+
+
+def _refuse_marks_in_joined(messages: list, trust: Trust, name: str) -> None:
+    """vLLM joins the parts of an `agent_message`, so a mark would be lost or shifted."""
+    spanned = {span.message for span in trust.spans}
+    for index, item in enumerate(messages):
+        joined = isinstance(item, dict) and item.get("type") == "agent_message"
+        if joined and (index in spanned or any(untrusted_parts(item, f"{name}[{index}]"))):
+            problem = "is an agent_message, in which nothing can be marked as untrusted"
+            raise UserError(f"{name}[{index}] {problem}: send it as a user's message")
 
 
 def _check_spans(spans: list[Span], messages: list[Message], path: str) -> None:

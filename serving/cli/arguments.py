@@ -70,9 +70,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     serve.add_argument(
         "--generated",
         type=int,
-        default=GENERATED_ROWS,
         metavar="N",
-        help="rows that --calibrate fits on (default: %(default)s)",
+        help=f"rows that --calibrate fits on (default: {GENERATED_ROWS})",
     )
     run = commands.add_parser("run", help="send one prompt and show its report", epilog=EPILOG)
     run.add_argument("--prompt", required=True, help="the text to continue")
@@ -100,7 +99,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         command.error(f"unknown flag {word}" + (f" ({cure})" if cure.endswith("?") else ""))
     if args.command in ("serve", "run"):
         _find_model(args)
-    if getattr(args, "generated", 0) < 0:
+    if args.command == "serve":
+        _check_calibration(args)
+    if (getattr(args, "generated", None) or 0) < 0:
         raise UserError(f"--generated cannot be {args.generated}: it should be 0 or more")
     if "plot" in args:
         if args.plot.suffix.lower() not in PLOT_TYPES or args.plot.is_dir():
@@ -122,6 +123,14 @@ def check_writable(folder: Path, flag: str, create: bool = False) -> None:
         TemporaryFile(dir=nearest if create else folder).close()
     except OSError as error:
         raise UserError(f"cannot write in {folder}: {error.strerror}; change {flag}") from None
+
+
+def _check_calibration(args: argparse.Namespace) -> None:
+    for name in ("calibrate", "generated"):
+        if os.environ.get(variable := f"HEADWATCH_{name.upper()}"):
+            raise UserError(f"{variable} is not read: give --{name} as a flag")
+    if args.generated is not None and not args.calibrate:
+        raise UserError("--generated is for --calibrate: add that, or remove it")
 
 
 def _find_model(args: argparse.Namespace) -> None:

@@ -39,7 +39,7 @@ def launch(settings: Settings, scans: bool = False) -> Iterator[Any]:
     Yields the handle of the replicas. With `scans`, some rule must be able to fire on a document.
     """
     settings.check()
-    _check_addresses(settings)
+    check_addresses(settings)
     address = settings.ray_address
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
@@ -169,7 +169,7 @@ def _check_store(settings: Settings) -> None:
         print(warning, file=sys.stderr, flush=True)
 
 
-def _check_addresses(settings: Settings) -> None:
+def check_addresses(settings: Settings) -> None:
     if settings.ray_address:
         return check_cluster(settings.ray_address)
     family = socket.getaddrinfo(settings.host, None, type=socket.SOCK_STREAM)[0][0]

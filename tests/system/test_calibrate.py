@@ -174,7 +174,7 @@ def test_serve_fits_a_profile_once_and_later_starts_find_it(folder, profile, mon
     """Up to where the command starts again as the server. The fit is that of `profile`."""
 
     def start(*flags):
-        words = ["headwatch", "serve", *flags, "--calibrate", f"--generated={FITTED}"]
+        words = ["headwatch", "serve", *flags, "--calibrate", "--generated", str(FITTED)]
         with (
             patch.multiple(sys, argv=words, orig_argv=["python", *words]),
             patch.dict(os.environ),
@@ -182,7 +182,7 @@ def test_serve_fits_a_profile_once_and_later_starts_find_it(folder, profile, mon
         ):
             before = dict(os.environ)
             assert main.main() == 0, capsys.readouterr().err
-        assert execve.call_args.args[1:] == (["python", *words[:-2], words[-1]], before)
+        assert execve.call_args.args[1:] == (["python", *words[:-3]], before)
         return read_settings(parse(words[1:]))
 
     fit = Mock(return_value=(profile, None))
@@ -196,3 +196,18 @@ def test_serve_fits_a_profile_once_and_later_starts_find_it(folder, profile, mon
     assert choose_profile(read_settings(parse(["serve", DISTILGPT2]))) is None  # other layers
     start(*flags, f"--profile={folder}/given")
     assert (load_profile(folder / "given").hash, fit.call_count) == (profile.hash, 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--generated", "10"], "--generated is for --calibrate"),
+        (["--calibrate", "--ray-address=auto"], "fits on this machine"),
+        (["--calibrate", "--config=vllm.yaml"], "must know the model"),
+        (["--calibrate", DISTILGPT2, "--node-groups"], "is for a cluster"),
+    ],
+)
+def test_serve_refuses_a_fit_that_it_could_not_use(words, cause, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["headwatch", "serve", *words])
+    monkeypatch.setattr(main, "on_stop", lambda _: None)
+    assert (main.main(), cause in capsys.readouterr().err) == (2, True)

@@ -79,4 +79,4 @@ def _os_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"{error}; make room, or give another --cache") from None
+        raise UserError(f"{error}; make room, or give `calibrate` another --cache") from None

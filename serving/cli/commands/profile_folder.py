@@ -16,9 +16,9 @@ def profile_to_replace(folder: Path, force: bool) -> Profile | None:
         raise UserError(f"{cause}; change --out, or give --force to replace it") from None
 
 
-def save_profile(profile: Profile, folder: Path) -> None:
+def save_profile(profile: Profile, folder: Path, flag: str = "--out") -> None:
     try:
         profile.save(folder)
     except OSError as error:
-        raise UserError(f"{error}; make room, or give another --out") from None
+        raise UserError(f"{error}; make room, or give another {flag}") from None
     print(f"Wrote profile {profile.hash} of {profile.manifest.model} to {folder}.")

@@ -30,6 +30,23 @@ def find_watched(layers: dict[str, Any], numbers: tuple[int, ...]) -> list[Any]:
     return watched
 
 
+def keeping_blocks(layers: list[Any], watched: list[Any]) -> list[Any]:
+    """The layers that must keep their blocks past a sliding window, as signals read every row.
+
+    If a watched layer must, all do. Otherwise vLLM would split the layers into many cache groups
+    of small blocks, and each block takes a whole page of the shadow cache.
+    """
+    if not any(layer.sliding_window for layer in watched):
+        return []
+    mixed = len({layer.sliding_window for layer in layers}) > 1
+    if mixed and any("FlashInfer" in type(layer.impl).__name__ for layer in layers):
+        raise UserError(
+            "FlashInfer cannot keep the blocks of a watched sliding-window layer: "
+            "give another --attention-backend, or watch only --layers with full attention"
+        )
+    return [layer for layer in layers if layer.sliding_window]
+
+
 def describe(layers: list[Any], numbers: tuple[int, ...], own: dict[int, int], group: int) -> Heads:
     """`own` maps this rank's watched heads to local numbers. `group` is heads per key head."""
 

@@ -27,7 +27,7 @@ from pipelines.formats.identity import weights_digest
 from pipelines.formats.snapshot import Layout
 from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.worker.follower import Follower
-from serving.engine.worker.layers import describe, find_watched, group_of
+from serving.engine.worker.layers import describe, find_watched, group_of, keeping_blocks
 from serving.engine.worker.memory import limit_cache
 from serving.engine.worker.rotary import probe_rotary
 from serving.engine.worker.shadow import ShadowWriter
@@ -51,6 +51,7 @@ class CapturingWorker(Worker):
             super().load_model(**options)
             found = get_layers_from_vllm_config(self.vllm_config, Attention)
             self.watched = find_watched(found, self.capture.layers)
+            self.kept = keeping_blocks([*found.values()], self.watched)
             try:
                 rotary, measured = probe_rotary(self, list(found.values()), self.watched), True
             except Exception as error:  # only the detectors need the rotation
@@ -75,9 +76,8 @@ class CapturingWorker(Worker):
         self.taps = [Tap(layer, [*own.values()], self.device) for layer in self.watched if own]
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        """A watched layer keeps its blocks past a sliding window, as signals read all its rows."""
         configs = super().get_kv_cache_layer_configs()
-        for name in (layer.layer_name for layer in self.watched if layer.sliding_window):
+        for name in (layer.layer_name for layer in self.kept if layer.layer_name in configs):
             configs[name] = replace(configs[name], manager_config=FullAttentionManager.config())
         return configs
 

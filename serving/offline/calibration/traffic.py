@@ -85,7 +85,8 @@ class Traffic:
 def _capped(turns: list[Turn], earlier: np.ndarray, rates: list[float]) -> np.ndarray:
     """Their scores. One without a label counts for no more than the `earlier` one of its rank.
 
-    So only labels raise a threshold, also at a rate that no rule of this traffic has used.
+    So only labels raise the threshold of any of `rates` or `RATES`. That of another rate can
+    rise as far as the rounding of its rank takes it.
     """
     turns, earlier = sorted(turns, key=lambda turn: -turn.score), np.sort(earlier)[::-1]
     shares = np.arange(1, len(turns) + 1) / (len(turns) + 1)
