@@ -173,7 +173,7 @@ def test_forty_rows_add_a_probe_and_keep_the_other_detectors(folder, profile):
 def test_serve_fits_a_profile_once_and_later_starts_find_it(folder, profile, monkeypatch, capsys):
     """Up to where the command starts again as the server. The fit is that of `profile`."""
 
-    def start(*flags):
+    def start(*flags, status=0):
         words = ["headwatch", "serve", *flags, "--calibrate", "--generated", str(FITTED)]
         with (
             patch.multiple(sys, argv=words, orig_argv=["python", *words]),
@@ -181,7 +181,9 @@ def test_serve_fits_a_profile_once_and_later_starts_find_it(folder, profile, mon
             patch("os.execve") as execve,
         ):
             before = dict(os.environ)
-            assert main.main() == 0, capsys.readouterr().err
+            assert main.main() == status, capsys.readouterr().err
+        if status:
+            return capsys.readouterr().err
         assert execve.call_args.args[1:] == (["python", *words[:-3]], before)
         return read_settings(parse(words[1:]))
 
@@ -190,6 +192,10 @@ def test_serve_fits_a_profile_once_and_later_starts_find_it(folder, profile, mon
     monkeypatch.setattr(main, "on_stop", lambda _: None)
     monkeypatch.setattr("serving.offline.calibration.fit.fit_profile", fit)
     flags = [flag for flag in FLAGS if "cache" not in flag]
+    assert "raise --generated" in start(*flags, status=2)
+    more = profile.arrays["injection.score/held_out"].repeat(10)  # as from ten times the rows
+    fit.return_value = (profile := profile.updated("injection.score", {"held_out": more})), None
+    fit.reset_mock()
     for _ in range(2):
         assert (choose_profile(start(*flags)).hash, fit.call_count) == (profile.hash, 1)
     assert (choose_profile(start()).manifest.model, fit.call_count) == (SMOL, 1)
