@@ -37,6 +37,7 @@ UNQUANTISED = ("auto", "float16", "bfloat16")
 FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
 FULL_ATTENTION = ("full_attention", "attention", "hybrid")  # as configurations name such a layer
 SLIDING = "sliding_attention"
+SPECULATION = ("ngram", "ngram_gpu", "eagle", "eagle3", "mtp")
 NO_DOMAIN = "none, as the server has no --allowed-media-domains"  # shown as the allowed list
 NO_SERVER = "Ray Serve is the HTTP server"
 REFUSED_FLAGS = {
@@ -129,6 +130,8 @@ def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
         raise UserError(f"vLLM cannot serve {settings.model}: {_cause(error)}") from None
     model = config.model_config
     _refuse_model(config)
+    if config.speculative_config:  # which a checkpoint can ask for too
+        _refuse_speculation(config.speculative_config, settings)
     count = model.model_arch_config.total_num_attention_heads
     heads = choose("head", settings.heads, list(range(count)), count)
     full, sliding = _layers_of(model, *FULL_ATTENTION), _layers_of(model, SLIDING)
@@ -170,7 +173,6 @@ def _refuse_features(args: Any, settings: Settings) -> None:
         "pipeline parallelism": ("pipeline_parallel_size",),
         "data parallelism (use --replicas)": ("data_parallel_size",),
         "context parallelism": ("prefill_context_parallel_size", "decode_context_parallel_size"),
-        "speculative decoding": ("speculative_config", "spec_method", "spec_model"),
         "micro-batching": ("enable_dbo", "ubatch_size"),
         "KV transfer": ("kv_transfer_config",),
         "KV offloading": ("kv_offloading_size",),
@@ -196,7 +198,6 @@ def _refuse_model(config: Any) -> None:
     obstacles = {
         "runs as a pooling model": model.runner_type != "generate",
         "uses latent attention (MLA)": model.use_mla,
-        "comes with a draft model": config.speculative_config is not None,
         "is a diffusion model": model.is_diffusion or config.diffusion_config is not None,
         "has an encoder and a decoder": model.is_encoder_decoder,
         "has no softmax attention": model.is_attention_free or not usable,
@@ -204,6 +205,16 @@ def _refuse_model(config: Any) -> None:
     for obstacle, present in obstacles.items():
         if present:
             raise UserError(f"{model.model} {obstacle} and cannot be watched: use another model")
+
+
+def _refuse_speculation(speculation: Any, settings: Settings) -> None:
+    if speculation.method not in SPECULATION:
+        methods = ", ".join(SPECULATION)
+        raise UserError(f"speculation by {speculation.method} cannot be watched: use {methods}")
+    if speculation.enable_adaptive_verification:  # which drops tokens from a scheduled step
+        raise UserError("adaptive verification cannot be watched: turn it off")
+    if settings.allow_attention_bias:
+        raise UserError("--allow-attention-bias cannot follow speculative decoding: remove one")
 
 
 def _layers_of(model: Any, *wanted: str) -> list[int]:

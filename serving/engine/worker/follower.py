@@ -15,6 +15,7 @@ import torch
 from vllm.logger import init_logger
 
 from serving.engine.worker.shadow import ShadowWriter
+from serving.engine.worker.speculation import Accepted
 from serving.engine.worker.staging import Staged, Staging
 from serving.engine.worker.tracker import Tracker
 
@@ -24,13 +25,17 @@ POLL_SECONDS = 0.002
 
 
 class Follower:
-    """The engine's thread calls the two public methods, at every step."""
+    """The engine's thread calls the public methods, in their order."""
 
-    def __init__(self, staging: Staging, shadow: ShadowWriter, tracker: Tracker) -> None:
+    def __init__(
+        self, staging: Staging, shadow: ShadowWriter, tracker: Tracker, speculates: bool = False
+    ) -> None:
+        self.speculates = speculates
         self.staging = staging
         self.shadow = shadow
         self.tracker = tracker
         self.steps: SimpleQueue[tuple[Any, Staged, float]] = SimpleQueue()
+        self.accepted: SimpleQueue[Accepted] = SimpleQueue()  # of each step that has tokens
         self.written: SimpleQueue[int] = SimpleQueue()  # each finished step's number of rows
         self.error: Exception | None = None
         self.engine_waits = False
@@ -52,6 +57,10 @@ class Follower:
     def after_forward(self, step: Any) -> None:
         staged = self.staging.take(step.total_num_scheduled_tokens)
         self.steps.put((step, staged, time.monotonic()))
+
+    def after_sampling(self, runner: Any, batch: Any) -> None:
+        if self.speculates:
+            self.accepted.put(Accepted(runner, batch, self.staging.stream))
 
     def _run(self) -> None:
         try:
@@ -84,4 +93,5 @@ class Follower:
         for slots, rows in staged.parts:
             self.shadow.write(slots, rows, wait)
         self.written.put(step.total_num_scheduled_tokens)
-        self.tracker.after_forward(step)
+        sampled = self.speculates and step.total_num_scheduled_tokens
+        self.tracker.after_forward(step, self.accepted.get().lengths() if sampled else None)

@@ -51,19 +51,27 @@ class Tracker:
                 self._tell(tracked)
         self._flush()
 
-    def after_forward(self, step: Any) -> None:
-        scheduled, running = step.num_scheduled_tokens, step.scheduled_cached_reqs
+    def after_forward(self, step: Any, accepted: dict[str, int] | None = None) -> None:
+        """`accepted` has each request's final rows, where some of the step's may be of drafts."""
+
+        def advance(request: str, before: int) -> None:
+            tracked, added = self.tracked[request], step.num_scheduled_tokens[request]
+            tracked.computed = accepted[request] if accepted else before + added
+            if tracked.computed >= tracked.due:
+                self._tell(tracked)
+
+        running = step.scheduled_cached_reqs
         for new in step.scheduled_new_reqs:  # a preempted request comes back as new
             if tracked := self.tracked.get(new.req_id) or self._track(new):
                 tracked.blocks = [list(blocks) for blocks in new.block_ids]
-                self._advance(tracked, new.num_computed_tokens + scheduled[new.req_id])
+                advance(new.req_id, new.num_computed_tokens)
         for request, computed, added in zip(
             running.req_ids, running.num_computed_tokens, running.new_block_ids, strict=True
         ):
             if tracked := self.tracked.get(request):
                 for blocks, more in zip(tracked.blocks, added or (), strict=False):
                     blocks += more
-                self._advance(tracked, computed + scheduled[request])
+                advance(request, computed)
         self._flush()
 
     def _track(self, new: Any) -> Tracked | None:
@@ -75,11 +83,6 @@ class Tracker:
         lengths = new.prompt_len, new.prompt_len + params.max_tokens - 1, new.num_computed_tokens
         self.tracked[new.req_id] = Tracked(sequence, *lengths)
         return self.tracked[new.req_id]
-
-    def _advance(self, tracked: Tracked, computed: int) -> None:
-        tracked.computed = computed
-        if computed >= tracked.due:
-            self._tell(tracked)
 
     def _tell(self, tracked: Tracked, preempted: bool = False) -> None:
         length, first = tracked.computed, tracked.lent

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from vllm.platforms import current_platform
 
-if type(current_platform).__module__.startswith("serving."):
+if any(kind.__module__.startswith("serving.") for kind in type(current_platform).mro()):
     from serving.engine.cpu.worker import TorchCpuWorker as Worker
 elif current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # type: ignore[no-redef]
@@ -49,9 +49,11 @@ class CapturingWorker(Worker):
         self.capture = CaptureConfig.model_validate_json(os.environ[CAPTURE_VARIABLE])
         with self.capture.passing_errors_on():
             super().load_model(**options)
-            found = get_layers_from_vllm_config(self.vllm_config, Attention)
+            every = get_layers_from_vllm_config(self.vllm_config, Attention)
+            modules = {*self.get_model().modules()}  # and so none of a draft model's
+            found = {name: layer for name, layer in every.items() if layer in modules}
             self.watched = find_watched(found, self.capture.layers)
-            self.kept = keeping_blocks([*found.values()], self.watched)
+            self.kept = keeping_blocks([*every.values()], self.watched)
             try:
                 rotary, measured = probe_rotary(self, list(found.values()), self.watched), True
             except Exception as error:  # only the detectors need the rotation
@@ -143,7 +145,8 @@ class CapturingWorker(Worker):
                     problem = "bypasses vLLM's attention and cannot be watched"
                     raise UserError(f"layer {number} {problem}")
         if self.taps:
-            self.follower = Follower(self.staging, self.shadow, self.tracker)
+            speculates = self.speculative_config is not None
+            self.follower = Follower(self.staging, self.shadow, self.tracker, speculates)
         return times
 
     @torch.inference_mode()
@@ -154,6 +157,14 @@ class CapturingWorker(Worker):
         self.follower.before_forward(scheduler_output)
         output = super().execute_model(scheduler_output)
         self.follower.after_forward(scheduler_output)
+        return output
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        state = self.model_runner.execute_model_state  # None if the forward pass has failed
+        output = super().sample_tokens(grammar_output)
+        if self.follower and state:
+            self.follower.after_sampling(self.model_runner, state.input_batch)
         return output
 
     def add_biases(self, sequence: str, biases: list[list]) -> int | None:

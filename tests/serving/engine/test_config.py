@@ -6,18 +6,26 @@ import re
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
 from vllm import platforms
+from vllm.config import SpeculativeConfig
 from vllm.v1.attention.backends.composite import (
     MMPrefixAttentionRouting,
     create_composite_attention_backend,
 )
 
 from pipelines.errors import UserError
-from serving.engine.config import WORKER, _refuse_model, configure, read_vllm_flags
+from serving.engine.config import (
+    WORKER,
+    _refuse_model,
+    _refuse_speculation,
+    configure,
+    read_vllm_flags,
+)
 from serving.engine.cpu import platform_plugin
 from serving.engine.cpu.attention import TorchAttention, TorchAttentionBackend
 from serving.engine.worker.layers import describe
@@ -59,13 +67,16 @@ def test_the_engine_leaves_the_analyzers_their_share_of_the_memory(model, given,
     assert cache.resolved_gpu_memory_utilization == pytest.approx(share)
 
 
+NGRAM = '--speculative-config={"method":"ngram","num_speculative_tokens":3}'
+
+
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
         ("--tensor-parallel-size=3", "heads .4. must be divisible"),
         ("--pipeline-parallel-size=2", "pipeline parallelism"),
         ("--data-parallel-size=2", "use --replicas"),
-        ('--speculative-config={"method":"ngram"}', "speculative decoding"),
+        (NGRAM, "CPU model runner .* speculative decoding"),
         (
             '--kv-transfer-config={"kv_connector":"ExampleConnector","kv_role":"kv_both"}',
             "transfer",
@@ -83,6 +94,21 @@ def test_the_engine_leaves_the_analyzers_their_share_of_the_memory(model, given,
 def test_a_refused_flag(model, flag, cause):
     with pytest.raises(UserError, match=cause):
         configure(Settings(model=model, vllm_flags=(flag,)))
+
+
+@pytest.mark.parametrize(
+    ("method", "adaptive", "biases", "cause"),
+    [
+        ("draft_model", False, False, "by draft_model cannot be watched: use ngram, "),
+        ("eagle", True, False, "adaptive verification"),
+        ("mtp", False, True, "--allow-attention-bias"),
+    ],
+)
+def test_refused_speculation(method, adaptive, biases, cause):
+    """On a CPU vLLM refuses all of it, so this asks Headwatch alone."""
+    speculation = Mock(SpeculativeConfig, method=method, enable_adaptive_verification=adaptive)
+    with pytest.raises(UserError, match=cause):
+        _refuse_speculation(speculation, Settings(allow_attention_bias=biases))
 
 
 def test_ranks_from_a_config_file_are_refused(model, tmp_path):

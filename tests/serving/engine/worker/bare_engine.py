@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from vllm import SamplingParams
 
+from analyzers import singular_values
 from pipelines.formats.snapshot import Layout
 from serving.engine.capture import TAG
 from serving.engine.frontend.server import start_engine
 from serving.transport import ranks
 from serving.transport.table import PageTable
 from tests.support.harness import wait_until
+from tests.support.oracle import exact_singular_values
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -63,3 +66,23 @@ async def generate(engine, name, prompt, length):
     async for output in engine.generate({"prompt_token_ids": prompt}, params, name or "untagged"):
         last = output
     return last
+
+
+def assert_greedy(oracle, prompt, generated, exact):
+    logprobs = oracle.logprobs(prompt, generated)
+    shortfall = logprobs.amax(-1) - logprobs[range(len(generated)), generated]
+    assert shortfall.max() < (1e-3 if exact else 0.5)
+
+
+def assert_rows(oracle, layout, rows, tokens, exact):
+    """And their spectra. `exact` is for a model that ran in float32."""
+    for place, (q, k, scale) in enumerate(oracle.qk(tokens, layout.heads.layers).values()):
+        q = q * scale / layout.heads.scales[place]  # transformers' OPT scales its queries first
+        found, expected = rows[:, place].transpose(0, 1), torch.cat([q, k])
+        errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert errors.max() < (1e-4 if exact else 0.1)
+        index = layout.heads.key_index
+        values = singular_values(found[: len(q)], found[len(q) :][index]).numpy()
+        true = exact_singular_values(q, k[index], 4)
+        own, first = (1e-3, 1e-5) if exact else (0.05, 0.01)
+        assert (np.abs(values - true) <= own * true + first * true[:, :1]).all()

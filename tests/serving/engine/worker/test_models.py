@@ -3,13 +3,11 @@
 import random
 from typing import NamedTuple
 
-import numpy as np
 import orjson
 import pytest
 import torch
 import transformers as hf
 
-from analyzers import singular_values
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.entries import EntryRequest
 from pipelines.formats.snapshot import encode
@@ -17,10 +15,10 @@ from serving.engine.capture import CaptureConfig
 from serving.engine.config import configure
 from serving.settings.model import Settings
 from tests.pipelines.rig import segments_of
-from tests.serving.engine.worker.bare_engine import DEVICES, run_load
+from tests.serving.engine.worker.bare_engine import DEVICES, assert_greedy, assert_rows, run_load
 from tests.support.entries_oracle import assert_entries_match
 from tests.support.harness import SHAPE, save_tiny_model
-from tests.support.oracle import Oracle, assert_report_matches, exact_singular_values
+from tests.support.oracle import Oracle, assert_report_matches
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LINEAR_SHAPE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
@@ -138,21 +136,9 @@ def test_rows_and_spectra(name, device, tmp_path):
     oracle = Oracle(model)
     for i, output in enumerate(outputs):
         prompt, generated = output.prompt_token_ids, list(output.outputs[0].token_ids)
-        logprobs = oracle.logprobs(prompt, generated)
-        shortfall = logprobs.amax(-1) - logprobs[range(len(generated)), generated]
-        assert shortfall.max() < (1e-3 if exact and name != "fp8" else 0.5)
         rows = torch.stack(shipped[f"s{i}"])
-        by_layer = oracle.qk([*prompt, *generated[:-1]], case.layers)
-        for place, (q, k, scale) in enumerate(by_layer.values()):
-            q = q * scale / layout.heads.scales[place]  # transformers' OPT scales its queries first
-            found, expected = rows[:, place].transpose(0, 1), torch.cat([q, k])
-            errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-            assert errors.max() < (1e-4 if exact else 0.1)
-            index = layout.heads.key_index
-            values = singular_values(found[: len(q)], found[len(q) :][index]).numpy()
-            true = exact_singular_values(q, k[index], 4)
-            own, first = (1e-3, 1e-5) if exact else (0.05, 0.01)
-            assert (np.abs(values - true) <= own * true + first * true[:, :1]).all()
+        assert_greedy(oracle, prompt, generated, exact and name != "fp8")
+        assert_rows(oracle, layout, rows, [*prompt, *generated[:-1]], exact)
         if exact and case.windows:
             assert_signals_match(oracle, layout, rows, prompt, generated)
 

@@ -30,8 +30,11 @@ class Engine:
         self.tracker, self.ranks = Tracker(self.shadow, self.send, [0], INTERVAL), accepted.result()
         self.table = PageTable(self.ranks.shadows)
 
-    def step(self, blocks=(), positions=range(0), prompt=None, preempted=(), finished=()):
-        """With `prompt`, its length, the request is new or comes back."""
+    def step(self, blocks=(), positions=range(0), prompt=None, preempted=(), finished=(), final=0):
+        """With `prompt`, its length, the request is new or comes back.
+
+        With `final`, the rows from there on are those of rejected drafts.
+        """
         params = SimpleNamespace(extra_args={TAG: "a"}, max_tokens=self.max_tokens)
         new = SimpleNamespace(req_id="a", prompt_len=prompt, sampling_params=params)
         new.block_ids, new.num_computed_tokens = [blocks], positions.start
@@ -52,8 +55,9 @@ class Engine:
             for slot in range(BLOCKS * BLOCK):  # another sequence gets its blocks in this very step
                 self.write(slot, -1)
         for position in positions:
-            self.write(blocks[position // BLOCK] * BLOCK + position % BLOCK, position)
-        self.tracker.after_forward(step)
+            slot = blocks[position // BLOCK] * BLOCK + position % BLOCK
+            self.write(slot, -1 if 0 < final <= position else position)
+        self.tracker.after_forward(step, {"a": final} if final else None)
 
     def write(self, slot, value):
         row = np.full((1, 4), value, np.float32).view(np.uint8)
@@ -86,6 +90,19 @@ def test_the_last_rows_outlast_the_reuse_of_their_blocks(engine):
     assert engine.rows() == [0, 1, 2], "the window has not ended"
     engine.step(finished=["a"])
     assert engine.rows() == [0, 1, 2, 3, 4]
+    engine.assert_nothing_is_left()
+
+
+def test_the_row_of_a_rejected_draft_is_never_announced(engine):
+    engine.step([5, 2, 7], range(3), prompt=3, final=3)
+    engine.step([5, 2, 7], range(3, 7), final=4)
+    assert engine.rows() == [0, 1, 2], "only drafts have passed the end of the window"
+    engine.step([5, 2, 7], range(4, 8), final=7)
+    assert engine.rows() == [*range(7)]
+    engine.step([5, 2, 7], range(7, 11), final=8)  # a draft begins a block, and so does its heir
+    engine.step([5, 2, 7], range(8, 12), final=9)
+    engine.step(finished=["a"])
+    assert engine.rows() == [*range(9)]
     engine.assert_nothing_is_left()
 
 
