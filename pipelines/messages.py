@@ -21,6 +21,7 @@ class AnalysisRequest:
     analyzer: str  # the id of the analyzer that has the histories. Any other answers None
     snapshot: Any = None  # an ObjectRef, or None if the request only reports `ended`
     ended: list[str] = field(default_factory=list)  # sequences whose histories it may now drop
+    up_projection: Any = None  # with latent attention, an ObjectRef. It is the same each time
 
 
 @dataclass

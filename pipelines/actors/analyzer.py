@@ -3,9 +3,11 @@
 import asyncio
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import psutil
 import pyarrow as pa
+import ray
 import torch
 from prometheus_client import Gauge, Metric
 from ray import serve
@@ -44,6 +46,7 @@ class Analyzer:
         self.thread = ThreadPoolExecutor(1)  # keeps the event loop free for Serve's health checks
         self.busy_since: float | None = None
         self.warm_ups: dict[str, Future[None]] = {}  # by the JSON of a layout
+        self.up_projections: dict[str, torch.Tensor] = {}  # by digest
         self.leases = Leases(lambda lapsed: self.thread.submit(self.analysis.release, lapsed))
         self.tracing = tracing.Tracing(SPAN_BATCH)
         histories = self.analysis.histories
@@ -91,18 +94,27 @@ class Analyzer:
             return None
         snapshot = await request.snapshot if request.snapshot else None
         self.leases.renew(snapshot["sequence"].to_pylist() if snapshot else ())
-        work = self.thread.submit(self._analyze, snapshot, request.ended)
-        return await asyncio.wrap_future(work)
+        return await asyncio.wrap_future(self.thread.submit(self._analyze, snapshot, request))
 
-    def _analyze(self, snapshot: pa.Table | None, ended: list[str]) -> AnalysisResult:
-        self.analysis.release(ended)
+    def _up_projection(self, snapshot: pa.Table, reference: Any) -> torch.Tensor | None:
+        """It is fetched once, however many replicas have the same weights."""
+        if not (reference and (latent := (layout := Layout.from_schema(snapshot.schema)).latent)):
+            return None
+        if latent.digest not in self.up_projections:
+            matrices = layout.up_projection(ray.get(reference), self.analysis.device)
+            self.up_projections[latent.digest] = matrices
+        return self.up_projections[latent.digest]
+
+    def _analyze(self, snapshot: pa.Table | None, request: AnalysisRequest) -> AnalysisResult:
+        self.analysis.release(request.ended)
         if snapshot is None:
             return AnalysisResult()
         started, self.busy_since = time.time_ns(), time.monotonic()
         names, steps, spans = (snapshot[c].to_pylist() for c in ("sequence", "step", "traceparent"))
         parents = dict(zip(zip(names, steps, strict=True), spans, strict=True))
         try:
-            result = self.analysis.analyze(snapshot)
+            up_projection = self._up_projection(snapshot, request.up_projection)
+            result = self.analysis.analyze(snapshot, up_projection)
         except torch.OutOfMemoryError:
             self.analysis.release(names)
             return AnalysisResult(failures=dict.fromkeys(names, "overloaded"))

@@ -59,7 +59,9 @@ class Analysis:
             self.histories.running.pop(sequence, None)
 
     @torch.inference_mode()
-    def analyze(self, snapshot: pa.Table) -> AnalysisResult:
+    def analyze(
+        self, snapshot: pa.Table, up_projection: torch.Tensor | None = None
+    ) -> AnalysisResult:
         """A finding for each window that the snapshot completes, in order within a sequence."""
         layout, result = Layout.from_schema(snapshot.schema), AnalysisResult()
         if not (segments := [segment for segment in decode(snapshot) if segment.rows]):
@@ -67,7 +69,7 @@ class Analysis:
         result.detectors = (
             self.profile.detectors if self.profile and self._detectors(layout) else ()
         )
-        waiting, searches = load(layout, segments, self.device), list[Search]()
+        waiting, searches = load(layout, segments, self.device, up_projection), list[Search]()
         # An addition needs the old sums and the new ones at once.
         most = self.batch_bytes // History(layout.heads, self.method).nbytes(0, layout.torch_dtype)
         while waiting:
@@ -110,7 +112,7 @@ class Analysis:
         tokens, marks = np.zeros(16, np.int32), np.ones(16, np.uint8)
         prompt = Segment(WARM_UP, 0, rows, tokens, step=1, length=16, untrusted=marks)
         output = Segment(WARM_UP, 16, rows, tokens, step=17, length=32)
-        if self.analyze(encode(layout.to_schema(), [prompt, output])).failures:
+        if self.analyze(encode(layout.expanded.to_schema(), [prompt, output])).failures:
             raise RuntimeError("the analyzers cannot run on this device; the log has the cause")
         self.release([WARM_UP])
 

@@ -18,7 +18,12 @@ class Loaded(NamedTuple):
     finite: bool
 
 
-def load(layout: Layout, segments: list[Segment], device: torch.device) -> list[Loaded]:
+def load(
+    layout: Layout,
+    segments: list[Segment],
+    device: torch.device,
+    up_projection: Tensor | None = None,
+) -> list[Loaded]:
     """It never waits for a GPU: on a shared one, each wait is for the model too.
 
     The rows go in small parts, each while the next is being checked. So the model's own copies to
@@ -26,7 +31,7 @@ def load(layout: Layout, segments: list[Segment], device: torch.device) -> list[
     """
     parts = [layout.tensor(rows) for each in segments for rows in (each.rows, each.samples) if rows]
     counts, size = [len(part) for part in parts], max(1, COPY_BYTES // layout.row_bytes)
-    shape = sum(counts), *layout.heads.row_shape
+    shape = sum(counts), *layout.row_shape
     staged = torch.empty(shape, dtype=layout.torch_dtype, pin_memory=device.type == "cuda")
     target = staged.new_empty(shape, device=device) if device.type == "cuda" else staged
     finite, done, sent = [True] * len(parts), 0, 0
@@ -37,6 +42,9 @@ def load(layout: Layout, segments: list[Segment], device: torch.device) -> list[
             if target is not staged and (done - sent >= size or done == len(staged)):
                 target[sent:done].copy_(staged[sent:done], non_blocking=True)
                 sent = done
+    if layout.latent:
+        assert up_projection is not None, "the replica has sent no up-projection"
+        target = layout.latent.expand(layout.heads, target, up_projection)
     moved = zip(target.split(counts), finite, strict=True)
     loaded = []
     for segment in segments:

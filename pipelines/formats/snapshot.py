@@ -13,6 +13,7 @@ import torch
 from pydantic import BaseModel
 
 from analyzers.heads import Heads
+from pipelines.formats.latent import Latent
 
 # Rows in Ray's object store are read-only, and torch has no read-only tensors.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
@@ -49,14 +50,34 @@ class Layout(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     rotary: dict[str, Any] | None = None  # the model's `rope_parameters`, already applied
     rotary_measured: bool = True  # if not, `heads.rotary` is unknown and no detector can run
     weights_digest: str | None = None  # identifies the model by its weights, whatever its name
+    latent: Latent | None = None  # if rows have a latent key in place of keys. None are stored so
 
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
     @property
+    def row_shape(self) -> tuple[int, int, int]:
+        layers, count, dim = self.heads.row_shape
+        if self.latent:
+            count = len(self.heads.heads) + self.latent.vectors(dim)
+        return layers, count, dim
+
+    @property
     def row_bytes(self) -> int:
-        return prod(self.heads.row_shape) * self.torch_dtype.itemsize
+        return prod(self.row_shape) * self.torch_dtype.itemsize
+
+    @property
+    def expanded(self) -> "Layout":
+        """That of the same rows, once each head has its own key."""
+        return self.model_copy(update={"latent": None})
+
+    def up_projection(self, data: bytes, device: torch.device) -> torch.Tensor:
+        """As `Latent.expand` takes it. A CPU multiplies faster in float32."""
+        assert self.latent
+        shape = len(self.heads.heads), len(self.heads.layers), -1, self.latent.rank
+        matrices = torch.frombuffer(data, dtype=self.torch_dtype).view(shape)
+        return matrices.float() if device.type == "cpu" else matrices.to(device)
 
     def to_schema(self) -> pa.Schema:
         metadata = {"headwatch.version": str(VERSION), "headwatch.layout": self.model_dump_json()}
@@ -74,9 +95,9 @@ class Layout(BaseModel, frozen=True, ser_json_inf_nan="constants"):
         return cls.model_validate_json(schema.metadata[b"headwatch.layout"])
 
     def tensor(self, rows: pa.Buffer) -> torch.Tensor:
-        """A view of `rows` as [n, layers, heads + key heads, dim]. Do not write to it."""
+        """A view of `rows` as [n, *row_shape]. Do not write to it."""
         flat = torch.frombuffer(memoryview(rows), dtype=self.torch_dtype)
-        return flat.view(-1, *self.heads.row_shape)
+        return flat.view(-1, *self.row_shape)
 
 
 @dataclass

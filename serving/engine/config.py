@@ -132,6 +132,10 @@ def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:
     _refuse_model(config)
     if config.speculative_config:  # which a checkpoint can ask for too
         _refuse_speculation(config.speculative_config, settings)
+    if model.use_mla and config.lora_config:  # an adapter may change how the keys are made
+        raise UserError("latent attention cannot be watched with adapters: remove --enable-lora")
+    if model.use_mla and settings.allow_attention_bias:
+        raise UserError("--allow-attention-bias cannot steer latent attention: remove it")
     count = model.model_arch_config.total_num_attention_heads
     heads = choose("head", settings.heads, list(range(count)), count)
     full, sliding = _layers_of(model, *FULL_ATTENTION), _layers_of(model, SLIDING)
@@ -197,7 +201,8 @@ def _refuse_model(config: Any) -> None:
     usable = _layers_of(model, *FULL_ATTENTION, SLIDING)
     obstacles = {
         "runs as a pooling model": model.runner_type != "generate",
-        "uses latent attention (MLA)": model.use_mla,
+        "has sparse attention": hasattr(model.hf_text_config, "index_topk"),
+        "mixes latent and linear attention": model.use_mla and model.is_hybrid,
         "is a diffusion model": model.is_diffusion or config.diffusion_config is not None,
         "has an encoder and a decoder": model.is_encoder_decoder,
         "has no softmax attention": model.is_attention_free or not usable,

@@ -148,7 +148,8 @@ class OfflineEngine(ExitStack):
         for token_ids, rows in zip(tokens.values(), found, strict=True):
             if rows is None:
                 raise UserError("the rows outgrew the queue: raise HEADWATCH_QUEUE_BYTES")
-            yield Captured(source.layout, token_ids, source.layout.tensor(rows))
+            layout = source.layout.expanded
+            yield Captured(layout, token_ids, layout.tensor(source.expand(rows)))
 
     def _receive(self, tables: dict[str, PageTable]) -> None:
         rank, batch = self.inbox.get(timeout=WAIT_SECONDS)

@@ -61,6 +61,11 @@ def replace_attention(layer: Any, forward: Callable) -> Callable:
     return _replace(layer.impl, "forward", forward)
 
 
+def replace_latent_attention(layer: Any, forward: Callable) -> Callable:
+    """The same for latent attention, whose backend gets queries with the keys' matrices in them."""
+    return _replace(layer, "forward_impl", forward)
+
+
 def take_query_quantiser(layer: Any) -> Any:
     """With an FP8 cache, the layer would quantise its queries before the tap sees them."""
     return _replace(layer, "query_quant", None)

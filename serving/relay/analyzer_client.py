@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import ray
 from prometheus_client import Counter, Gauge
 
 from analyzers.kernels.absorb import SAMPLED_QUERIES
@@ -27,6 +28,7 @@ class AnalyzerClient:
     """Follows the pool as analyzers come and go. A sequence stays in its queue until a replay."""
 
     ranks: Ranks  # known before the first rows
+    up_projection: Any = None  # with latent attention, an ObjectRef
 
     def __init__(
         self, handle: Any, max_bytes: int, on_result: Callable[[AnalysisResult], None]
@@ -55,14 +57,16 @@ class AnalyzerClient:
     def snapshot_rows(self) -> int:
         """Each queue has up to two snapshots under way."""
         size = min(SNAPSHOT_BYTES, self.max_bytes // (2 * max(1, len(self.queues))))
-        return max(1, size // self.ranks.layout.row_bytes)
+        return max(1, size // self.ranks.widest_row_bytes)
 
     async def prepare(self, ranks: Ranks) -> None:
         """Waits until the analyzers are ready for this layout. New ones learn it from a ping."""
         self.ranks, layout = ranks, ranks.layout.model_dump_json()
         self.rooms = ranks.new_rooms(
-            max(1, SNAPSHOT_BYTES // ranks.layout.row_bytes) + SAMPLED_QUERIES
+            max(1, SNAPSHOT_BYTES // ranks.widest_row_bytes) + SAMPLED_QUERIES
         )
+        if ranks.up_projection:
+            self.up_projection = await asyncio.to_thread(ray.put, ranks.up_projection)
         await call_all(self.handle, PREPARE_SECONDS, "prepare", layout)
         self.layout = layout
 

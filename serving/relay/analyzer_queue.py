@@ -42,6 +42,7 @@ class Pool(Protocol):
     """What a queue needs of `AnalyzerClient`."""
 
     ranks: Ranks
+    up_projection: Any
 
     @property
     def snapshot_rows(self) -> int: ...
@@ -141,7 +142,7 @@ class AnalyzerQueue:
             del plan
 
     async def _call(self, snapshot: Any, lost: set[str], ended: list[str]) -> AnalysisResult | None:
-        request = AnalysisRequest(self.name, snapshot, ended)
+        request = AnalysisRequest(self.name, snapshot, ended, self.pool.up_projection)
         if result := await await_call(self.handle.analyze.remote(request)):
             result.failures |= dict.fromkeys(lost, "overloaded")
         return result

@@ -34,7 +34,7 @@ class Recorder:
         self.settings = settings
         self.writer = writer
         self.ranks = ranks
-        self.segment_rows = max(1, SEGMENT_BYTES // ranks.layout.row_bytes)
+        self.segment_rows = max(1, SEGMENT_BYTES // ranks.widest_row_bytes)
         self.running: dict[str, PartialFile] = {}
         self.taken: dict[str, int] = {}  # of a running sequence: how many rows the thread has got
         self.reading: dict[str, tuple[asyncio.Future, float]] = {}  # its last such job, and since
@@ -57,7 +57,7 @@ class Recorder:
                 rank=settings.rank,
                 svd_method=settings.svd_method,
             )
-            self.running[subject.sequence] = PartialFile(self.ranks.layout, header)
+            self.running[subject.sequence] = PartialFile(self.ranks.layout.expanded, header)
         return sampled
 
     def put(self, sequence: Sequence) -> None:
@@ -78,7 +78,7 @@ class Recorder:
     ) -> None:
         for segment, positions in segments:
             if not file.dropped and (rows := self.ranks.read([(pages, positions)])[0]):
-                self.writer.add(file, replace(segment, rows=rows))
+                self.writer.add(file, replace(segment, rows=self.ranks.expand(rows)))
             else:
                 file.dropped = file.dropped or "behind"
                 return self.writer.remove(file)

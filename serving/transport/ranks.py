@@ -1,5 +1,6 @@
 """The engine's workers as one source of rows. Under tensor parallelism each has some heads."""
 
+import hashlib
 import os
 import socket
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 
@@ -24,8 +26,9 @@ Wanted = Sequence[tuple[PageTable, np.ndarray]]  # positions in several sequence
 class RankMerger:
     """Joins the ranks' layouts and rows into those that a single worker would have sent."""
 
-    def __init__(self, layouts: list[Layout]) -> None:
+    def __init__(self, layouts: list[Layout], up_projections: Sequence[bytes] = ()) -> None:
         self.layouts = layouts
+        self.up_projection = b"".join(up_projections)
         each = [layout.heads for layout in layouts]
 
         def by_layer(name: str) -> tuple | None:
@@ -39,8 +42,12 @@ class RankMerger:
             alibi_slopes=by_layer("alibi_slopes"),
             sinks=by_layer("sinks"),
         )
-        self.layout = layouts[0].model_copy(update={"heads": heads})
+        if latent := layouts[0].latent:
+            digest = hashlib.sha256(self.up_projection).hexdigest()
+            latent = latent.model_copy(update={"digest": digest})
+        self.layout = layouts[0].model_copy(update={"heads": heads, "latent": latent})
         self.schema = self.layout.to_schema()
+        self.widest_row_bytes = max(self.layout.row_bytes, self.layout.expanded.row_bytes)
 
     def join(self, parts: list[pa.Buffer]) -> pa.Buffer:
         if len(parts) == 1:
@@ -48,18 +55,30 @@ class RankMerger:
         queries: list[torch.Tensor] = []
         keys: dict[int, torch.Tensor] = {}
         for layout, part in zip(self.layouts, parts, strict=True):
-            own_queries, own_keys = layout.heads.split(layout.tensor(part))
-            queries.append(own_queries)
-            # Where ranks outnumber key heads, several hold the same one.
-            keys.update(zip(layout.heads.key_heads, own_keys.split(1, -2), strict=True))
+            rows, count = layout.tensor(part), len(layout.heads.heads)
+            queries.append(rows[:, :, :count])
+            # Where ranks outnumber key heads, several hold the same one. All hold the latent key.
+            own = rows[:, :, count:].split(1, -2)
+            numbers = range(len(own)) if layout.latent else layout.heads.key_heads
+            keys.update(zip(numbers, own, strict=True))
         return as_buffer(torch.cat([*queries, *keys.values()], -2))
+
+    def expand(self, rows: pa.Buffer) -> pa.Buffer:
+        """Joined rows as they are stored, with each head's own key."""
+        if not (latent := (layout := self.layout).latent):
+            return rows
+        return as_buffer(latent.expand(layout.heads, layout.tensor(rows), self._matrices))
+
+    @cached_property
+    def _matrices(self) -> torch.Tensor:
+        return self.layout.up_projection(self.up_projection, torch.device("cpu"))
 
 
 class Ranks(RankMerger):
     """The replica's view of all its workers' shadow caches."""
 
     def __init__(self, shadows: list[Shadow]) -> None:
-        super().__init__([shadow.layout for shadow in shadows])
+        super().__init__([s.layout for s in shadows], [s.up_projection for s in shadows])
         self.shadows = shadows
         self.block_size = shadows[0].block_size
 

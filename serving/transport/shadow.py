@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     pages: int
     block_size: int  # rows in a page
     preallocated_bytes: int = 0  # both processes map so many at start
+    up_projection: bytes = b""  # of this rank's watched heads, if the rows have latent keys
 
     def new_file(self) -> int:
         """Returns the descriptor of such a cache. Its memory is allocated on use."""
@@ -48,7 +49,7 @@ class Shadow:
     """
 
     def __init__(self, file: int, shape: Shape) -> None:
-        self.layout, self.count, self.block_size, preallocated = shape
+        self.layout, self.count, self.block_size, preallocated, self.up_projection = shape
         memory = mmap.mmap(file, 0)
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)

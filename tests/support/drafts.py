@@ -6,17 +6,16 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from tests.support.harness import SHAPE, save_tiny_model
+from tests.support.harness import LATENT_SHAPE, SHAPE, save_tiny_model
 
 WIDTH, LAYERS = SHAPE["hidden_size"], SHAPE["num_hidden_layers"]
-EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
 
 
 def save_speculating_model(folder, method, dtype=torch.float32, **options):
     """Returns the model, and the flag that has it speculate."""
     config = hf.LlamaConfig(**SHAPE)
     if method == "mtp":  # whose draft is one more layer in the same file
-        config = hf.Glm4MoeConfig(**SHAPE | {"num_hidden_layers": LAYERS + 1}, **EXPERTS)
+        config = hf.DeepseekV3Config(**LATENT_SHAPE | {"num_hidden_layers": LAYERS + 1})
     model = save_tiny_model(folder / "target", dtype, config, **options)
     weights = load_file(file := f"{model}/model.safetensors")
     head = weights["lm_head.weight"]

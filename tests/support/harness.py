@@ -43,6 +43,14 @@ SHAPE = {
     "tie_word_embeddings": False,
     "eos_token_id": 2,
 }
+# What DeepSeek V3 has in place of `head_dim`. The kernels for a GPU take no other sizes.
+LATENT_SHAPE = {name: size for name, size in SHAPE.items() if name != "head_dim"} | {
+    **{"num_attention_heads": 16, "num_key_value_heads": 16, "kv_lora_rank": 512},
+    **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "q_lora_rank": 128},
+    **{"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64},
+    **{"n_group": 1, "topk_group": 1, "initializer_range": 0.03},
+    **{"topk_method": "noaux_tc", "scoring_func": "sigmoid"},  # which only vLLM reads
+}
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 
 

@@ -56,7 +56,11 @@ class Oracle:
     def _attend(self, module, query, key, value, mask, **options):
         if self._seen is not None:
             scale = options.get("scaling") or query.shape[-1] ** -0.5
-            self._seen[module.layer_idx] = query[0].clone(), key[0].clone(), scale
+            self._seen[module.layer_idx] = (
+                _as_saved(module, query[0]),
+                _as_saved(module, key[0]),
+                scale,
+            )
         if biases := [bias for bias in self._biases if bias[0] == module.layer_idx]:
             length = key.shape[2]
             mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
@@ -112,6 +116,14 @@ class Oracle:
         prompt = torch.tensor([list(prompt_ids)])
         ids = self.model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=n)
         return ids[0, prompt.shape[1] :].tolist()
+
+
+def _as_saved(module, vectors):
+    """With latent attention, transformers reorders the dimensions that turn. This undoes that."""
+    if not getattr(module.config, "rope_interleave", False):
+        return vectors.clone()
+    plain, turning = vectors.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
+    return torch.cat([plain, turning.unflatten(-1, (2, -1)).mT.flatten(-2)], -1)
 
 
 def exact_singular_values(q, k, rank):

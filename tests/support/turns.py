@@ -20,9 +20,9 @@ SIGNAL = "injection.score"
 EVIDENCE = f"rules: [{{name: any, signal: {SIGNAL}, above: 0, action: flag}}]\n"  # always fires
 
 
-def save_random_profile(model, folder, layers, heads, key_heads):
+def save_random_profile(model, folder, layers, heads, key_heads, dim=64):
     """Its scores lie near a half, where any wrong row moves them."""
-    draw, width = np.random.default_rng(0), len(layers) * (len(heads) + key_heads) * 64
+    draw, width = np.random.default_rng(0), len(layers) * (len(heads) + key_heads) * dim
     scales = {"weight": 4 * width**-0.5, "taps": 0.02, "output": 0.1}
     arrays = {
         name: draw.normal(0, scales.get(name, 0.1), shape).astype(np.float32)
@@ -30,7 +30,7 @@ def save_random_profile(model, folder, layers, heads, key_heads):
     }
     arrays["kinds"] = np.uint8(STOP) * (draw.random(VOCABULARY) < 0.1)
     signals = {SIGNAL: Origin(fitted_on={}, thresholds_from={})}
-    watched = {"layers": layers, "heads": heads, "dim": 64}
+    watched = {"layers": layers, "heads": heads, "dim": dim}
     manifest = Manifest(model=model_name(model), weights_digest=None, signals=signals, **watched)
     Profile(manifest, {f"{SIGNAL}/{name}": each for name, each in arrays.items()}).save(folder)
     return folder

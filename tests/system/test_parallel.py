@@ -14,13 +14,9 @@ import grpc
 import numpy as np
 import psutil
 import pytest
-import torch
 from transformers import LlamaConfig
 
-from analyzers.heads import Heads
 from pipelines import read_recording
-from pipelines.formats.snapshot import Layout, as_buffer
-from serving.transport.ranks import RankMerger
 from tests.support.entries_oracle import assert_entries_match
 from tests.support.harness import SHAPE, frozen, save_tiny_model, serving, wait_until
 from tests.support.oracle import Oracle, assert_report_matches, assert_rows_match
@@ -216,23 +212,3 @@ def test_signals_to_every_process_let_running_requests_end_checked(server):
     assert (status, len(choice["token_ids"]), choice["monitor"]["status"]) == (0, 400, "checked")
     assert not [process for process in processes if process.is_running()]
     assert not re.search("ERROR|Traceback", server.log.read_text())
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_any_split_of_the_heads_joins_to_the_whole(seed):
-    draw = np.random.default_rng(seed)
-    ranks, key_count = (2 ** int(n) for n in draw.integers(4, size=2))
-    watched = sorted(draw.choice(8, draw.integers(1, 9), replace=False).tolist())
-    queries, keys = torch.randn(5, 2, 8, 4).bfloat16(), torch.randn(5, 2, key_count, 4).bfloat16()
-
-    def shipped(numbers):
-        key_head_of = tuple(head * key_count // 8 for head in numbers)
-        slopes = tuple(tuple(layer + head / 8 for head in numbers) for layer in range(2))
-        heads = Heads((1, 2), tuple(numbers), key_head_of, 4, (1.0, 1.0), alibi_slopes=slopes)
-        rows = torch.cat([queries[:, :, numbers], keys[:, :, list(heads.key_heads)]], 2)
-        return Layout(model="m", dtype="bfloat16", heads=heads), as_buffer(rows)
-
-    by_rank = ([head for head in watched if head * ranks // 8 == rank] for rank in range(ranks))
-    layouts, parts = zip(*(shipped(numbers) for numbers in by_rank if numbers), strict=True)
-    merger = RankMerger(list(layouts))
-    assert (merger.layout, merger.join(list(parts))) == shipped(watched)

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 from analyzers.heads import Heads
 from pipelines.errors import UserError
+from pipelines.formats.latent import Latent
 
 
 def find_layer(layers: dict[str, Any], number: int, advice: str) -> Any:
@@ -15,9 +16,32 @@ def find_layer(layers: dict[str, Any], number: int, advice: str) -> Any:
     if len(found) != 1:
         raise UserError(f"layer {number} has {len(found)} attention modules; {advice}")
     (layer,) = found
-    if type(layer) is not Attention or layer.attn_type != "decoder" or layer.use_alibi_sqrt:
+    if not _is_plain(layer):
         raise UserError(f"layer {number} is not plain causal attention; {advice}")
     return layer
+
+
+def _is_plain(layer: Any) -> bool:
+    if type(layer) is MLAAttention:  # some backends keep no plain copy of the up-projection
+        causal = not (layer.use_sparse or layer.non_causal_multi_token_decode)
+        return causal and hasattr(layer, "W_UK_T")
+    return type(layer) is Attention and layer.attn_type == "decoder" and not layer.use_alibi_sqrt
+
+
+def latent_of(layer: Any) -> Latent | None:
+    if not isinstance(layer, MLAAttention):
+        return None
+    return Latent(rank=layer.kv_lora_rank, rotary_dim=layer.qk_rope_head_dim)
+
+
+def dim_of(layer: Any) -> int:
+    return layer.qk_head_dim if latent_of(layer) else layer.head_size
+
+
+def up_projection(layers: list[Any], heads: list[int]) -> bytes:
+    """Of latent layers, as `Layout.up_projection` reads it. `heads` are this rank's numbers."""
+    matrices = torch.stack([layer.W_UK_T.detach()[heads].cpu() for layer in layers], 1)
+    return matrices.contiguous().view(torch.uint8).numpy().tobytes()
 
 
 def find_watched(layers: dict[str, Any], numbers: tuple[int, ...]) -> list[Any]:
@@ -25,7 +49,12 @@ def find_watched(layers: dict[str, Any], numbers: tuple[int, ...]) -> list[Any]:
     for number, layer in zip(numbers, watched, strict=True):
         if layer.kv_sharing_target_layer_name is not None:
             raise UserError(f"layer {number} uses another layer's keys; change --layers")
-    if len({(layer.num_heads, layer.num_kv_heads, layer.head_size) for layer in watched}) > 1:
+    if (
+        len(
+            {(each.num_heads, each.num_kv_heads, dim_of(each), latent_of(each)) for each in watched}
+        )
+        > 1
+    ):
         raise UserError("the watched layers differ in their heads; give --layers that are alike")
     return watched
 
@@ -65,7 +94,7 @@ def describe(layers: list[Any], numbers: tuple[int, ...], own: dict[int, int], g
         layers=numbers,
         heads=tuple(own),
         key_head_of=tuple(head // group for head in own),
-        dim=layers[0].head_size,
+        dim=dim_of(layers[0]),
         scales=tuple(float(layer.impl.scale) for layer in layers),
         soft_caps=caps if any(caps) else None,
         alibi_slopes=of_heads("alibi_slopes", 0),

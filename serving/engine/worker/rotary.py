@@ -1,15 +1,19 @@
 """Finds a model's rotary embedding by trying it: configurations and modules differ too much."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from analyzers.rotary import MAX_MISFIT, Rotary, measure_rotary
 from serving.engine import patches
+from serving.engine.worker.layers import latent_of
 
 TOKEN = 100  # any ordinary token id
 
@@ -24,11 +28,11 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     positions = [0, *(2**n for n in range(last.bit_length())), last]
     keys = {}
 
-    def record(
-        layer: Any, query: Tensor, key: Tensor, *_: Any, output: Tensor, **__: Any
-    ) -> Tensor:
-        if layer in watched:  # one that shares another's keys may get none
-            keys[layer] = key.clone()
+    def record(layer: Any, *inputs: Tensor, output: Tensor, **_: Any) -> Tensor:
+        if layer in watched and latent_of(layer):  # only the last part of each head's key turns
+            keys[layer] = F.pad(inputs[2], (layer.qk_nope_head_dim, 0))
+        elif layer in watched:  # one that shares another's keys may get none
+            keys[layer] = inputs[1].clone()
         return output.zero_()
 
     mixers = [each for each in worker.get_model().modules() if isinstance(each, MambaBase)]
@@ -39,7 +43,9 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     tokens = torch.full_like(places, min(TOKEN, worker.model_config.get_vocab_size() - 1))
     if worker.model_config.uses_mrope:
         places = places.repeat(3, 1)
-    originals = [patches.replace_attention(layer, record) for layer in layers]
+    originals = [
+        _replace(each, partial(record, each) if latent_of(each) else record) for each in layers
+    ]
     try:
         each = np.ones(len(positions), np.int32)
         with (
@@ -50,7 +56,7 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
             worker.get_model()(input_ids=tokens, positions=places, intermediate_tensors=None)
     finally:
         for layer, forward in zip(layers, originals, strict=True):
-            patches.replace_attention(layer, forward)
+            _replace(layer, forward)
         for hook in hooks:
             hook.remove()
     found = torch.stack([keys[layer] for layer in watched], 1).float()
@@ -61,6 +67,11 @@ def probe_rotary(worker: Any, layers: list[Any], watched: list[Any]) -> Rotary |
     if expected and not rotary and not moved < MAX_MISFIT:
         raise ValueError("the keys change with their position, but not by a rotation")
     return rotary
+
+
+def _replace(layer: Any, forward: Callable) -> Callable:
+    replace = patches.replace_latent_attention if latent_of(layer) else patches.replace_attention
+    return replace(layer, forward)
 
 
 def _zero_output(_: Any, args: tuple, options: dict[str, Any], result: Any) -> None:

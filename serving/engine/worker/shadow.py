@@ -19,11 +19,17 @@ class ShadowWriter(Shadow):
     """For one thread. `rows` are [n, bytes], and `slots` and `blocks` [n, layers]."""
 
     def __init__(
-        self, layout: Layout, blocks: int, block_size: int, spare_bytes: int, preallocated: int = 0
+        self,
+        layout: Layout,
+        blocks: int,
+        block_size: int,
+        spare_bytes: int,
+        preallocated: int = 0,
+        up_projection: bytes = b"",
     ) -> None:
         spare = max(1, spare_bytes // (block_size * layout.row_bytes))
         # Padding has the slot -1, and so lands in one more block at the end.
-        self.shape = Shape(layout, spare + blocks + 1, block_size, preallocated)
+        self.shape = Shape(layout, spare + blocks + 1, block_size, preallocated, up_projection)
         self.file = self.shape.new_file()
         super().__init__(self.file, self.shape)
         self.versions[:] = np.arange(self.count)  # so a version, modulo the count, is its page

@@ -35,7 +35,7 @@ class Staging:
     """Only the engine's thread may use it. `tokens` is the most that a step can have."""
 
     def __init__(self, layout: Layout, tokens: int, device: torch.device) -> None:
-        shape, dtype, pinned = layout.heads.row_shape, layout.torch_dtype, device.type == "cuda"
+        shape, dtype, pinned = layout.row_shape, layout.torch_dtype, device.type == "cuda"
         self.rows = torch.empty(2, tokens, *shape, dtype=dtype, device=device)
         self.slots = torch.full((2, tokens, shape[0]), -1, device=device)
         self.half = torch.zeros(1, dtype=torch.int64, device=device)  # that the taps write into

@@ -4,16 +4,20 @@ The write is one kernel launch from the attention backend's `forward`, so a CUDA
 and replays it.
 """
 
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from pipelines.errors import UserError
+from pipelines.formats.latent import Latent
 from serving.engine import patches
+from serving.engine.worker.layers import latent_of
 
 
 class Target(NamedTuple):
@@ -25,31 +29,58 @@ class Target(NamedTuple):
 
 
 class Tap:
-    """Wraps the `forward` of the attention backend that vLLM chose for a watched layer."""
-
-    def __init__(self, layer: Any, heads: list[int], device: torch.device) -> None:
-        """`heads` are numbered as in this rank's tensors."""
-        key_heads = sorted({head * layer.num_kv_heads // layer.num_heads for head in heads})
-        self.heads = torch.tensor(heads + key_heads, device=device)
+    def __init__(self, layer: Any, heads: list[int], keys: list[int], device: torch.device) -> None:
+        """`heads` and `keys` are numbered as in this rank's tensors."""
+        self.name = layer.layer_name
+        self.heads = torch.tensor(heads + keys, device=device)
         self.queries = len(heads)
-        quantise = patches.take_query_quantiser(layer)
-        self.quantise = quantise if layer.impl.supports_quant_query_input else None
         self.target: Target | None = None
         self.reached = False
-        self.attend = patches.replace_attention(layer, self.forward)
 
-    def forward(self, layer: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def write(self, query: Tensor, key: Tensor) -> None:
         self.reached = True
-        if query.dtype != layer.dtype:
-            raise UserError("this model quantises its own queries: remove --kv-cache-dtype")
-        slots = get_forward_context().slot_mapping.get(layer.layer_name)
+        slots = get_forward_context().slot_mapping.get(self.name)
         if slots is not None and self.target is not None:  # both are None while vLLM profiles
             write = write_rows_triton if query.is_cuda else write_rows_torch
             tokens = min(len(query), self.target.slots.shape[1])  # any more are padding
             write(self.target, slots[:tokens], query, key, self.heads, self.queries)
+
+
+class KeyTap(Tap):
+    """Wraps the `forward` of the attention backend that vLLM chose for a watched layer."""
+
+    def __init__(self, layer: Any, heads: list[int], device: torch.device) -> None:
+        key_heads = sorted({head * layer.num_kv_heads // layer.num_heads for head in heads})
+        super().__init__(layer, heads, key_heads, device)
+        quantise = patches.take_query_quantiser(layer)
+        self.quantise = quantise if layer.impl.supports_quant_query_input else None
+        self.attend = patches.replace_attention(layer, self.forward)
+
+    def forward(self, layer: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if query.dtype != layer.dtype:
+            raise UserError("this model quantises its own queries: remove --kv-cache-dtype")
+        self.write(query, key)
         if self.quantise:
             query = self.quantise(query.flatten(1), layer._q_scale)[0].view(query.shape)
         return self.attend(layer, query, key, *args, **kwargs)
+
+
+class LatentTap(Tap):
+    """Cuts the latent key and its rotary part into vectors, which are then written as keys are."""
+
+    def __init__(self, layer: Any, heads: list[int], device: torch.device) -> None:
+        self.shape = cast(Latent, latent_of(layer)).vectors(layer.qk_head_dim), layer.qk_head_dim
+        super().__init__(layer, heads, [*range(self.shape[0])], device)
+        self.attend = patches.replace_latent_attention(layer, self.forward)
+
+    def forward(
+        self, query: Tensor, latent: Tensor, rotary: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        key = torch.cat([latent, rotary[:, 0]], 1)
+        if padding := prod(self.shape) - key.shape[1]:
+            key = F.pad(key, (0, padding))
+        self.write(query, key.unflatten(1, self.shape))
+        return self.attend(query, latent, rotary, *args, **kwargs)
 
 
 def write_rows_torch(

@@ -17,7 +17,7 @@ else:
 
 from vllm.config import get_layers_from_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
@@ -27,13 +27,20 @@ from pipelines.formats.identity import weights_digest
 from pipelines.formats.snapshot import Layout
 from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.worker.follower import Follower
-from serving.engine.worker.layers import describe, find_watched, group_of, keeping_blocks
+from serving.engine.worker.layers import (
+    describe,
+    find_watched,
+    group_of,
+    keeping_blocks,
+    latent_of,
+    up_projection,
+)
 from serving.engine.worker.memory import limit_cache
 from serving.engine.worker.rotary import probe_rotary
 from serving.engine.worker.shadow import ShadowWriter
 from serving.engine.worker.staging import Staging, staging_bytes
 from serving.engine.worker.steering import Steering
-from serving.engine.worker.tap import Tap, Target
+from serving.engine.worker.tap import KeyTap, LatentTap, Target
 from serving.engine.worker.tracker import Tracker
 from serving.transport import ranks
 
@@ -50,6 +57,7 @@ class CapturingWorker(Worker):
         with self.capture.passing_errors_on():
             super().load_model(**options)
             every = get_layers_from_vllm_config(self.vllm_config, Attention)
+            every |= get_layers_from_vllm_config(self.vllm_config, MLAAttention)
             modules = {*self.get_model().modules()}  # and so none of a draft model's
             found = {name: layer for name, layer in every.items() if layer in modules}
             self.watched = find_watched(found, self.capture.layers)
@@ -63,8 +71,10 @@ class CapturingWorker(Worker):
         count, size = self.watched[0].num_heads, self.parallel_config.tensor_parallel_size
         rank = get_tensor_model_parallel_rank()
         own = {head: head % count for head in self.capture.heads if head // count == rank}
-        key_count = self.watched[0].num_kv_heads * size
-        if size > 1:  # several ranks may hold the same key head
+        latent, key_count = latent_of(self.watched[0]), self.watched[0].num_kv_heads * size
+        if latent:  # from which each head makes a key of its own
+            key_count = count * size
+        elif size > 1:  # several ranks may hold the same key head
             key_count = min(key_count, self.model_config.get_total_num_kv_heads())
         heads = describe(self.watched, self.capture.layers, own, count * size // key_count)
         self.layout = Layout(
@@ -74,8 +84,11 @@ class CapturingWorker(Worker):
             rotary=getattr(self.model_config.hf_text_config, "rope_parameters", None),
             rotary_measured=measured,
             weights_digest=weights_digest(self.model_config.model),
+            latent=latent,
         )
-        self.taps = [Tap(layer, [*own.values()], self.device) for layer in self.watched if own]
+        tap = LatentTap if latent else KeyTap
+        self.taps = [tap(layer, [*own.values()], self.device) for layer in self.watched if own]
+        self.up_projection = up_projection(self.watched, [*own.values()]) if latent and own else b""
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         configs = super().get_kv_cache_layer_configs()
@@ -130,7 +143,7 @@ class CapturingWorker(Worker):
         )
         sizes = kv_cache_config.num_blocks, block_size, spare
         preallocated = 0 if current_platform.is_cpu() else preallocated
-        self.shadow = ShadowWriter(self.layout, *sizes, preallocated)
+        self.shadow = ShadowWriter(self.layout, *sizes, preallocated, self.up_projection)
         send = ranks.connect(capture.address, self.shadow.file, self.shadow.shape)
         self.tracker = Tracker(self.shadow, send, tables, capture.interval)
 

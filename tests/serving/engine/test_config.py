@@ -31,7 +31,7 @@ from serving.engine.cpu.attention import TorchAttention, TorchAttentionBackend
 from serving.engine.worker.layers import describe
 from serving.settings.model import Settings
 from serving.settings.vllm_flags import VLLM_FLAGS
-from tests.support.harness import SHAPE, save_tiny_model, sliding_config
+from tests.support.harness import LATENT_SHAPE, SHAPE, save_tiny_model, sliding_config
 from tests.support.oracle import Oracle
 
 
@@ -134,16 +134,34 @@ def test_an_unknown_model(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "options", "cause"),
     [
-        ("DeepseekV3Config", {"num_key_value_heads": 4}, r"latent attention \(MLA\)"),
-        ("KimiLinearConfig", {"num_key_value_heads": 4}, "MLA"),
-        ("Glm4MoeLiteConfig", {"num_key_value_heads": 4}, r"latent attention \(MLA\)"),
+        ("DeepseekV32Config", {"num_key_value_heads": 4}, "has sparse attention"),
+        ("KimiLinearConfig", {"num_key_value_heads": 4}, "latent and linear attention"),
         ("MambaConfig", {}, "no softmax attention"),
     ],
 )
 def test_a_refused_model(tmp_path, kind, options, cause):
     folder = save_config(tmp_path, getattr(transformers, kind)(**SHAPE | options))
-    with pytest.raises(UserError, match=cause):
-        configure(Settings(model=folder))
+    with pytest.raises(UserError, match=cause):  # without the flag, vLLM's CPU platform objects
+        configure(Settings(model=folder, vllm_flags=["--no-enable-prefix-caching"]))
+
+
+@pytest.mark.parametrize(
+    "asked", [{"vllm_flags": ["--enable-lora"]}, {"allow_attention_bias": True}]
+)
+def test_what_latent_attention_refuses(tmp_path, asked):
+    folder = save_config(tmp_path, transformers.DeepseekV3Config(**LATENT_SHAPE))
+    assert configure(Settings(model=folder)).vllm.cache_config.enable_prefix_caching
+    with pytest.raises(UserError, match="latent attention"):
+        configure(Settings(model=folder, **asked))
+
+
+def test_a_cpu_does_not_spread_experts_over_ranks(tmp_path):
+    folder = save_config(tmp_path, transformers.DeepseekV3Config(**LATENT_SHAPE))
+    settings = Settings(
+        model=folder, tensor_parallel_size=2, vllm_flags=["--enable-expert-parallel"]
+    )
+    with pytest.raises(UserError, match="on several ranks needs GPUs"):
+        configure(settings)
 
 
 def test_a_diffusion_model_is_refused(model):

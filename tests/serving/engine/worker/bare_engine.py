@@ -39,7 +39,7 @@ def run_load(config, capture, prefix, prompts, lengths):
             table = tables.setdefault(computed.sequence, PageTable(source.shadows))
             table.update(rank, computed)
             if (new := np.arange(len(own), computed.length)).size:
-                own += source.layout.tensor(*source.read([(table, new)]))
+                own += source.layout.expanded.tensor(source.expand(*source.read([(table, new)])))
             if computed.preempted:
                 table.give_back()
 

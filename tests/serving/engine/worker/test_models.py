@@ -17,12 +17,14 @@ from serving.settings.model import Settings
 from tests.pipelines.rig import segments_of
 from tests.serving.engine.worker.bare_engine import DEVICES, assert_greedy, assert_rows, run_load
 from tests.support.entries_oracle import assert_entries_match
-from tests.support.harness import SHAPE, save_tiny_model
+from tests.support.harness import LATENT_SHAPE, SHAPE, save_tiny_model
 from tests.support.oracle import Oracle, assert_report_matches
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LINEAR_SHAPE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 LINEAR_SHAPE |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+YARN |= {"original_max_position_embeddings": 512, "beta_fast": 32.0, "beta_slow": 1.0}
 # A model whose rotary embedding cannot be measured is still watched.
 BLIND_PROBE = "--worker-extension-cls=tests.support.blind_probe.Extension"
 
@@ -98,6 +100,13 @@ CASES = {
         ),
         (1, 2, 3),
     ),
+    "deepseek": Case(hf.DeepseekV3Config(**LATENT_SHAPE, rope_parameters=YARN), (1, 2, 3)),
+    "glm-latent": Case(
+        hf.Glm4MoeLiteConfig(
+            **LATENT_SHAPE | {"qk_nope_head_dim": 192, "v_head_dim": 256}, first_k_dense_replace=1
+        ),
+        (1, 2, 3),
+    ),
     "phi": Case(
         hf.Phi3Config(**SHAPE, sliding_window=512, pad_token_id=0), (1, 2, 3), windows=(512,) * 3
     ),
@@ -132,6 +141,7 @@ def test_rows_and_spectra(name, device, tmp_path):
     assert outputs[0].num_cached_tokens > 0
     assert layout.rotary_measured == (BLIND_PROBE not in flags)
     assert bool(layout.heads.rotary) == (name not in ("opt", "fp8"))
+    assert bool(layout.latent) == hasattr(case.config, "kv_lora_rank")
     assert layout.heads.sliding_windows == case.windows
     oracle = Oracle(model)
     for i, output in enumerate(outputs):
