@@ -53,12 +53,14 @@ def random_profile(model: str, layers: Sequence[int], heads: int, keys: int, dim
 
 
 def save_random_profile(model: str, folder: Path) -> None:
-    """For the default layers and heads of a model like Llama."""
+    """For the default layers and heads of a model like Llama or DeepSeek."""
     config = orjson.loads(Path(model, "config.json").read_bytes())
     count, heads = config["num_hidden_layers"], config["num_attention_heads"]
     layers = sorted({count // 4, count // 2, 3 * count // 4, count - 1})
-    sizes = heads, config["num_key_value_heads"], config["hidden_size"] // heads
-    random_profile(model, layers, *sizes).save(folder)
+    keys, dim = config["num_key_value_heads"], config["hidden_size"] // heads
+    if "kv_lora_rank" in config:
+        keys, dim = heads, config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
+    random_profile(model, layers, heads, keys, dim).save(folder)
 
 
 def new_analysis() -> Analysis:

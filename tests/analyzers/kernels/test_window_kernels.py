@@ -135,7 +135,14 @@ def check_unrotate(device, dim, pairs, interleaved, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dim", "dtype"),
-    [(128, "bfloat16"), (64, "float16"), (80, "float32"), (256, "bfloat16"), (256, "float32")],
+    [
+        (128, "bfloat16"),
+        (64, "float16"),
+        (80, "float32"),
+        (192, "bfloat16"),
+        (256, "bfloat16"),
+        (256, "float32"),
+    ],
 )
 def test_kernels_match_their_twins_on_a_gpu(dim, dtype):
     torch.manual_seed(0)
@@ -145,8 +152,8 @@ def test_kernels_match_their_twins_on_a_gpu(dim, dtype):
         check_congruence("cuda", dim)
     check_sampled_attention("cuda", replace(HEADS if dim == 128 else SHAPED, dim=dim), dtype)
     check_sampled_attention("cuda", replace(SLIDING, dim=dim), dtype)
-    pairs = {128: 64, 64: 0, 80: 16}.get(dim, 32)
-    check_unrotate("cuda", dim, pairs, dim == 256, dtype)
+    pairs = {128: 64, 64: 0, 80: 16, 192: 96}.get(dim, 32)
+    check_unrotate("cuda", dim, pairs, dim > 128, dtype)
 
 
 @cuda_on_cpu.needs_compiler
