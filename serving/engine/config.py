@@ -213,9 +213,8 @@ def _refuse_model(config: Any) -> None:
 
 
 def _refuse_speculation(speculation: Any, settings: Settings) -> None:
-    if speculation.method not in SPECULATION:
-        methods = ", ".join(SPECULATION)
-        raise UserError(f"speculation by {speculation.method} cannot be watched: use {methods}")
+    if (method := speculation.custom_method or speculation.method) not in SPECULATION:
+        raise UserError(f"speculation by {method} cannot be watched: use {', '.join(SPECULATION)}")
     if speculation.enable_adaptive_verification:  # which drops tokens from a scheduled step
         raise UserError("adaptive verification cannot be watched: turn it off")
     if settings.allow_attention_bias:

@@ -1,6 +1,6 @@
 """One sequence in a replica: joins the engine's tokens with the worker's rows, window by window.
 
-The worker can run ahead of the text: past a stop string, or by a token under asynchronous
+The worker can run ahead of the text: past a stop string, or by a step under asynchronous
 scheduling. So rows leave only once the tokens confirm where their window ends. Verdicts come back
 here, and say how many of the tokens are cleared.
 """

@@ -22,9 +22,8 @@ def find_layer(layers: dict[str, Any], number: int, advice: str) -> Any:
 
 
 def _is_plain(layer: Any) -> bool:
-    if type(layer) is MLAAttention:  # some backends keep no plain copy of the up-projection
-        causal = not (layer.use_sparse or layer.non_causal_multi_token_decode)
-        return causal and hasattr(layer, "W_UK_T")
+    if type(layer) is MLAAttention:
+        return not (layer.use_sparse or layer.non_causal_multi_token_decode)
     return type(layer) is Attention and layer.attn_type == "decoder" and not layer.use_alibi_sqrt
 
 
@@ -49,6 +48,9 @@ def find_watched(layers: dict[str, Any], numbers: tuple[int, ...]) -> list[Any]:
     for number, layer in zip(numbers, watched, strict=True):
         if layer.kv_sharing_target_layer_name is not None:
             raise UserError(f"layer {number} uses another layer's keys; change --layers")
+        if latent_of(layer) and not hasattr(layer, "W_UK_T"):
+            backend = type(layer.impl).__name__
+            raise UserError(f"{backend} packs the keys' matrices: give another --attention-backend")
     if (
         len(
             {(each.num_heads, each.num_kv_heads, dim_of(each), latent_of(each)) for each in watched}

@@ -100,13 +100,16 @@ def test_a_refused_flag(model, flag, cause):
     ("method", "adaptive", "biases", "cause"),
     [
         ("draft_model", False, False, "by draft_model cannot be watched: use ngram, "),
+        ("eagle:own", False, False, "by own cannot be watched"),
         ("eagle", True, False, "adaptive verification"),
         ("mtp", False, True, "--allow-attention-bias"),
     ],
 )
 def test_refused_speculation(method, adaptive, biases, cause):
     """On a CPU vLLM refuses all of it, so this asks Headwatch alone."""
+    method, _, custom = method.partition(":")
     speculation = Mock(SpeculativeConfig, method=method, enable_adaptive_verification=adaptive)
+    speculation.custom_method = custom or None
     with pytest.raises(UserError, match=cause):
         _refuse_speculation(speculation, Settings(allow_attention_bias=biases))
 
