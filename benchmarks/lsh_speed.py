@@ -18,7 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from analyzers import LSHAttention, LSHKVCache
-from analyzers.lsh.index import GrowingTensor
+from analyzers.lsh.attention import TABLES
 
 SHAPES = {"Llama 8B": (32, 8, 128), "BitNet b1.58 2B": (20, 5, 128)}  # heads, key heads, dim
 RATIO = 0.05
@@ -63,16 +63,13 @@ def cases(k: Tensor, v: Tensor, home: str | None) -> dict[str, tuple[Callable, i
         "sliding window of 5%": (partial(products, **window), int(RATIO * size)),
     }
     recommended = next(each for most, each in RECOMMENDED.items() if length <= most)
-    for lsh in (LSHAttention.for_context(length), LSHAttention(*recommended)):
+    for lsh in (LSHAttention(TABLES, 32, RATIO), LSHAttention(*recommended)):
         cache = LSHKVCache(lsh, device=home)
         cache.update(k, v, 0)
         cache.attention_with_lsh(k[:, :, :1], 0)  # which builds the index
-        parts = (
-            part for part in vars(cache.layers[0].index).values() if isinstance(part, GrowingTensor)
-        )
         name = f"LSH ({lsh.num_hashes}, {lsh.bucket_size}, {lsh.sample_ratio:.2f})"
         step = partial(cache.attention_with_lsh, layer_idx=0)
-        found[name] = step, size + sum(part.tensor.nbytes for part in parts)
+        found[name] = step, size + cache.layers[0].index.nbytes
     return found
 
 

@@ -14,6 +14,12 @@ from analyzers.lsh.index import PAGE, Index
 
 MAX_HASHES = 250  # a count of collisions is a byte
 MAX_PAIRS = 2**22  # of queries and keys, handled at once
+TABLES = (
+    72  # of `for_context`: the most whose index stays well under a third of a cache like Llama's
+)
+# With fewer keys, or fewer bytes of a layer's keys and values, exact attention is as fast.
+SHORTEST, LEAST_BYTES = 16_384, 80 * 2**20
+LEAST_BYTES_UNREPLAYED = 2**31  # on a GPU, where Python then takes longer than the kernels
 REFUSED = ("softcap", "s_aux", "position_bias")  # transformers' attention options that LSH lacks
 Mask = Tensor | None  # as for torch's SDPA: true where a key may be read, or added to the logits
 
@@ -26,6 +32,7 @@ class LSHAttention:
         table's bits, of which there are at most 8: so less than 32 acts as 32.
     sample_ratio: the share of the keys that a query reads, the exact ones included.
     recent: the latest keys, which like the first four are always read.
+    only_if_faster: whether a cache attends exactly where sampling would be slower.
     """
 
     def __init__(
@@ -35,6 +42,7 @@ class LSHAttention:
         sample_ratio: float = 0.2,
         recent: int = 64,
         seed: int = 0,
+        only_if_faster: bool = False,
     ) -> None:
         self.num_hashes = whole("num_hashes", num_hashes, 1, MAX_HASHES)
         self.bucket_size = whole("bucket_size", bucket_size, 1, PAGE // 2)
@@ -43,13 +51,24 @@ class LSHAttention:
         if not isinstance(sample_ratio, Real) or not 0 < float(sample_ratio) <= 1:
             raise ValueError(f"sample_ratio must be above 0 and at most 1, not {sample_ratio!r}")
         self.sample_ratio: float = float(sample_ratio)
+        self.only_if_faster = only_if_faster
         self._index: Index | None = None
 
     @classmethod
     def for_context(cls, n: int) -> Self:
         """Settings for contexts of about `n` tokens. `docs/lsh.md` has the reasons."""
-        ratio = min(1, max(0.05, 400 / whole("n", n, 1, 2**31)))
-        return cls(sample_ratio=ratio) if n <= 16_384 else cls(100, 32, ratio)
+        ratio = 1 if whole("n", n, 1, 2**31) < SHORTEST else 0.05
+        return cls(TABLES, 32, ratio, only_if_faster=True)
+
+    @property
+    def draw(self) -> sampling.Draw:
+        return sampling.Draw(self.sample_ratio, self.recent, self.seed)
+
+    def samples(self, keys: Tensor, values: Tensor, replayed: bool) -> bool:
+        """Whether a cache's step over one layer's tensors samples them."""
+        least = LEAST_BYTES if replayed or not keys.is_cuda else LEAST_BYTES_UNREPLAYED
+        large = keys.shape[2] >= SHORTEST and keys.nbytes + values.nbytes >= least
+        return not self.only_if_faster or (large and self.sample_ratio < 1)
 
     def __repr__(self) -> str:
         settings = (f"{name}={value}" for name, value in vars(self).items() if name != "_index")
@@ -120,7 +139,7 @@ class LSHAttention:
         self, index: Index, q: Tensor, mask: Mask
     ) -> Iterator[tuple[Tensor, Tensor | float, sampling.Sample]]:
         """A few queries at a time, with what the mask adds to their logits, and their keys."""
-        keys = torch.arange(index.length, device=q.device)
+        keys, codes = torch.arange(index.length, device=q.device), index.all_codes()
         size = max(1, MAX_PAIRS // (q.shape[0] * q.shape[1] * index.length))
         for first in range(0, q.shape[2], size):
             chunk, positions = q[:, :, first : first + size], keys[-q.shape[2] :][first:][:size]
@@ -129,8 +148,8 @@ class LSHAttention:
             if mask is not None:
                 part = mask[:, :, first : first + size]
                 visible, added = visible & shown(part), part if part.is_floating_point() else 0.0
-            ratio, recent = self.sample_ratio, self.recent
-            yield chunk, added, sampling.sample(index, chunk, positions, visible, ratio, recent)
+            budget = self.sample_ratio, self.recent
+            yield chunk, added, sampling.sample(index, codes, chunk, positions, visible, *budget)
 
 
 def shown(mask: Tensor) -> Tensor:

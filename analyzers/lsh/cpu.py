@@ -15,45 +15,41 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from analyzers.kernels.cpu import CARRIERS, compiled, parallel, use_torch_threads, widen
+from analyzers.kernels.simhash import BITS, simhash
 from analyzers.lsh import sampling
-from analyzers.lsh.index import BLOCK, PAGE, Index
-from analyzers.lsh.sampling import COSINES, KEY_STEP, MIN_CHANCE
+from analyzers.lsh.index import BLOCK, PAGE, SINKS
+from analyzers.lsh.sampling import COSINES, KEY_STEP, MIN_CHANCE, Draw, Lookup
 
 AHEAD = 8  # a row is prefetched this many rows before it is read
 ALWAYS = 255  # stands for the count of collisions of a key that is always read
 
 
 def decode(
-    index: Index,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    visible: Tensor,
-    exact: Tensor,
-    room: Tensor,
-    scale: float,
-) -> Tensor:
-    """`q` is float32 [batch, heads, dim]. `k` and `v` are contiguous, and may be longer than the
-    `visible` and `exact`, [batch, length]. `room` is each sequence's budget."""
-    while (first := index.order.length * PAGE) + PAGE <= index.length:
-        codes = index.codes.tensor[..., first : first + PAGE].contiguous()
-        order = torch.empty(codes.shape, dtype=torch.int16)
-        starts = torch.zeros((*codes.shape[:3], 2**index.bits + 1), dtype=torch.int16)
-        _sort(*(x.flatten(0, 2).numpy() for x in (codes, order, starts)))
-        index.order.append(order[None])
-        index.starts.append(starts[None])
-    none = torch.zeros((0,) * 5, dtype=torch.int16)
-    order, starts = (each.tensor if each.length else none for each in (index.order, index.starts))
-    output = q.new_empty((*q.shape[:2], v.shape[-1]))
-    tensors = (
-        *(output, q, index.hash(q).mT, k.view(CARRIERS[k.dtype]), v.view(CARRIERS[v.dtype])),
-        *(order, starts, index.codes.room, index.norms.room, index.centres.room),
-        *(visible, exact, room, sampling.chances(index.tables, index.bits, q.device)),
+    lookup: Lookup, draw: Draw, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None,
+    length: Tensor | int, indexed: Tensor | int, scale: float,
+) -> Tensor:  # fmt: skip
+    """As `step.decode`."""
+    length, indexed, wide = int(length), int(indexed), q.detach().float()
+    shown = (
+        np.ones((len(q), length), bool)
+        if visible is None
+        else visible[:, :length].contiguous().numpy()
     )
+    hashed = (simhash(wide, lookup.planes) >> (BITS - lookup.bits)).mT
+    output = wide.new_empty((*q.shape[:2], v.shape[-1]))
+    tensors = output, wide, hashed, k.view(CARRIERS[k.dtype]), v.view(CARRIERS[v.dtype])
+    arrays = (x.detach().contiguous().numpy() for x in (*tensors, *lookup[:5], lookup.chances))
     use_torch_threads()
-    offset = sampling.lot_offset(visible.shape[1] - 1, index.seed)
-    _decode(*(x.detach().contiguous().numpy() for x in tensors), index.length, offset, scale)
-    return output
+    offset = sampling.lot_offset(length - 1, draw.seed)
+    _decode(*arrays, shown, min(length - draw.recent, indexed), draw.ratio, offset, scale)
+    return output.to(q.dtype)
+
+
+def sort(codes: Tensor, buckets: int) -> tuple[Tensor, Tensor]:
+    order = torch.empty(codes.shape, dtype=torch.int16)
+    starts = torch.zeros((*codes.shape[:3], buckets + 1), dtype=torch.int16)
+    _sort(*(x.flatten(0, 2).numpy() for x in (codes, order, starts)))
+    return order, starts
 
 
 @intrinsic
@@ -104,12 +100,24 @@ def _count_page(counts: Any, own: Any, order: Any, starts: Any) -> None:
 
 
 @compiled
-def _choose(counts: Any, visible: Any, exact: Any, room: float, offset: int) -> Any:
-    """Returns the keys to read, the level and the share. `counts` become 0 for a hidden key."""
+def _rank(counts: Any, visible: Any, first_recent: int) -> None:
+    """`counts` become 0 for a hidden key, ALWAYS for one that is read anyway, or else 1 more."""
     for j in range(len(counts)):
-        counts[j] = ALWAYS if exact[j] else (counts[j] + 1) * visible[j]
+        counts[j] = (counts[j] + 1) * visible[j]
+    for j in range(max(0, first_recent), len(counts)):
+        counts[j] = ALWAYS * visible[j]
+    j = sinks = 0
+    while sinks < SINKS and j < len(counts):
+        counts[j] = ALWAYS * visible[j]
+        j, sinks = j + 1, sinks + visible[j]
+
+
+@compiled
+def _choose(counts: Any, ratio: float, offset: int) -> Any:
+    """Takes ranked `counts`. Returns the keys to read, the level and the share."""
     level, always = 0, _at_least(counts, ALWAYS)
     wide, narrow = _at_least(counts, 1) - always, _at_least(counts, 2) - always
+    room = max(ratio * (wide + always) - always, ratio / 2 * wide)
     while narrow > room:
         level += 1
         wide, narrow = narrow, _at_least(counts, level + 2) - always
@@ -150,8 +158,8 @@ def _mix(output: Any, logits: Any, chosen: Any, values: Any) -> None:
 @parallel
 def _decode(
     output: Any, q: Any, hashed: Any, k: Any, v: Any, order: Any, starts: Any, codes: Any,
-    norms: Any, centres: Any, visible: Any, exact: Any, room: Any, chances: Any,
-    indexed: int, offset: int, scale: float,
+    norms: Any, centres: Any, chances: Any, visible: Any, first_recent: int, ratio: float,
+    offset: int, scale: float,
 ) -> None:  # fmt: skip
     heads = q.shape[1]
     for task in numba.prange(len(q) * heads):
@@ -160,10 +168,11 @@ def _decode(
         counts = np.zeros(visible.shape[1], np.uint8)
         for page in range(len(order)):
             _count_page(counts[page * PAGE :], own, order[page, b, g], starts[page, b, g])
-        _count_rest(counts, own, codes[b, g], len(order) * PAGE, indexed)
-        chosen, level, share = _choose(counts, visible[b], exact[b], room[b], offset)
+        _count_rest(counts, own, codes[b, g], len(order) * PAGE, max(0, first_recent))
+        _rank(counts, visible[b], first_recent)
+        chosen, level, share = _choose(counts, ratio, offset)
         key_side = k[b, g], norms[b, g], centres[b, g]
-        logits = _logits(q[b, head], key_side, chosen, exact[b], chances[level:], share, scale)
+        logits = _logits(q[b, head], key_side, chosen, counts, chances[level:], share, scale)
         _mix(output[b, head], logits, chosen, v[b, g])
 
 
@@ -172,14 +181,14 @@ def _count_rest(counts: Any, own: Any, codes: Any, start: int, stop: int) -> Non
     """Count the collisions of the keys after the last full page, which have no sorted tables."""
     rest = counts[start:stop]
     for table, code in enumerate(own):
-        theirs = codes[table][start:stop]
+        theirs = codes[table][: len(rest)]
         for j in range(len(rest)):
             rest[j] += theirs[j] == code
 
 
 @compiled
 def _logits(
-    query: Any, key_side: Any, chosen: Any, exact: Any, chances: Any, share: float, scale: float
+    query: Any, key_side: Any, chosen: Any, ranks: Any, chances: Any, share: float, scale: float
 ) -> Any:
     """`chances` start at the query's level."""
     keys, norms, centres = key_side
@@ -190,7 +199,7 @@ def _logits(
         _fetch(keys, chosen[min(n + AHEAD, len(chosen) - 1)])
         product = _dot(query, keys, key)
         logits[n] = product * scale
-        if not exact[key]:
+        if ranks[key] != ALWAYS:
             if key // BLOCK != block:
                 block = key // BLOCK
                 to_centre = _dot(query, centres, block)

@@ -8,14 +8,14 @@ their values, and the results are merged by their log-sum-exp.
 import math
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from analyzers.kernels.simhash import BITS, equal_bytes, hyperplanes
+from analyzers.kernels.simhash import BITS, equal_bytes
 from analyzers.lsh import sampling
-from analyzers.lsh.index import BLOCK, PAGE, SINKS, Index
+from analyzers.lsh.index import BLOCK, PAGE, SINKS
+from analyzers.lsh.sampling import Draw, Lookup
 from analyzers.lsh.tally import add_ones, new_tally, read_words
 
 LOOKED_UP = 4096  # entries of the sorted tables that a program reads at once; at least 256
@@ -26,52 +26,46 @@ ROWS = 64  # about how many keys one warp fetches; a power of 2
 FETCHED = 8192
 # A key's rank is 0 if it is hidden, ALWAYS if it is read anyway, or else 1 more than its count.
 ALWAYS, RANKS = tl.constexpr(255), tl.constexpr(256)
-ONES = tl.constexpr(0x01010101)  # four keys' codes, marks or ranks are one word
+ONES = tl.constexpr(0x01010101)  # four keys' codes, flags or ranks are one word
 _BITS, _BLOCK, _PAGE, _SINKS = map(tl.constexpr, (BITS, BLOCK, PAGE, SINKS))
-_COSINES, _KEY_STEP, _MIN_CHANCE = map(
-    tl.constexpr, (sampling.COSINES, sampling.KEY_STEP, sampling.MIN_CHANCE)
+_COSINES, _KEY_STEP, _QUERY_STEP, _MIN_CHANCE = map(
+    tl.constexpr, (sampling.COSINES, sampling.KEY_STEP, sampling.QUERY_STEP, sampling.MIN_CHANCE)
 )
 
 
 def decode(
-    index: Index,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    length: int,
-    visible: Tensor | None,
-    ratio: float,
-    recent: int,
-    scale: float,
-) -> Tensor:
-    """`q` is [batch, heads, dim]. `k` and `v` are contiguous, and may be longer than `length`.
-
-    `visible` is [batch, length], or None for all keys.
-    """
+    lookup: Lookup, draw: Draw, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None,
+    length: Tensor | int, indexed: Tensor | int, scale: float,
+) -> Tensor:  # fmt: skip
+    """As `step.decode`. With lengths that are tensors, it launches the same whatever they are."""
     (batch, heads, dim), key_heads, width = q.shape, k.shape[1], v.shape[-1]
-    group, pages, q = heads // key_heads, triton.cdiv(length, PAGE), q.detach().contiguous()
-    queries, tables, recent = batch * heads, index.tables, min(recent, length)
+    most = length if isinstance(length, int) else k.shape[2]
+    length, indexed = (
+        torch.full((), n, device=q.device) if isinstance(n, int) else n for n in (length, indexed)
+    )
+    group, pages, q = heads // key_heads, triton.cdiv(most, PAGE), q.detach().contiguous()
+    queries, tables, ratio, recent = (
+        batch * heads,
+        len(lookup.planes),
+        draw.ratio,
+        min(draw.recent, most),
+    )
     block_dim, block_width, block_tables = map(triton.next_power_of_2, (dim, width, tables))
-    marks = None
-    if visible is not None:
-        last = torch.full((1,), length - 1, device=q.device)
-        exact = sampling.always_read(visible[:, None], last, recent)[:, 0]
-        marks = F.pad(visible.byte() + 2 * exact.byte(), (0, -length % PAGE))
-        marks = marks.expand(batch, -1).contiguous().view(torch.int32)
 
     hashed = q.new_empty((queries, tables), dtype=torch.int32)
     at_least = q.new_empty((queries, RANKS.value), dtype=torch.int32)
     _hash[triton.cdiv(queries, 64), triton.cdiv(tables, 2)](
-        *(q, hyperplanes(tables, dim, index.seed, q.device), hashed, at_least, queries),
-        *(tables, index.bits, dim, max(16, block_dim)),
+        *(q, lookup.planes, hashed, at_least, queries, tables, lookup.bits, dim, max(16, block_dim))
     )
 
     ranks = q.new_empty((queries, pages, PAGE), dtype=torch.uint8)
-    codes = index.codes.room.view(torch.int32)
+    codes, stand_in = lookup.codes.view(torch.int32), lookup.codes.view(torch.int16)
+    order, starts = (lookup.order, lookup.starts) if len(lookup.order) else (stand_in, stand_in)
+    shown = None if visible is None else visible.view(torch.uint8)
     _rank[queries, pages](
-        *(hashed, *_sorted_tables(index), codes, marks, ranks.view(torch.int32), at_least),
-        *(index.order.length, codes.shape[-1], length, length - recent, heads, group, tables),
-        *(2**index.bits, block_tables, LOOKED_UP // block_tables),
+        *(hashed, order, starts, codes, shown, length, indexed, ranks.view(torch.int32), at_least),
+        *(len(lookup.order), codes.shape[-1], 0 if shown is None else shown.stride(0), recent),
+        *(heads, group, tables, 2**lookup.bits, block_tables, LOOKED_UP // block_tables),
         num_warps=PAGE_WARPS,
     )
 
@@ -79,20 +73,20 @@ def decode(
     counts, levels = (q.new_empty((queries, pages), dtype=torch.int32) for _ in range(2))
     shares = torch.empty_like(levels, dtype=torch.float32)
     to_centres = shares.new_empty((queries, pages, PAGE // BLOCK))
-    norms, centres = index.norms.room, index.centres.room
-    offset = sampling.lot_offset(length - 1, index.seed) % 2**32 - 2**31
+    norms, centres = lookup.norms, lookup.centres
+    offset = sampling.lot_offset(0, draw.seed) - 2**31
     _choose[queries, pages](
-        *(q, centres, ranks, at_least, chosen, counts, levels, shares, to_centres),
+        *(q, centres, length, ranks, at_least, chosen, counts, levels, shares, to_centres),
         *(centres.shape[2], offset, ratio, group, dim, block_dim),
         num_warps=PAGE_WARPS,
     )
 
-    splits = math.ceil(min(ratio * PAGE + recent, length, PAGE) / ROWS)
+    splits = math.ceil(min(ratio * PAGE + recent, most, PAGE) / ROWS)
     row_bytes = max(block_dim * k.element_size(), block_width * v.element_size())
     sums = shares.new_empty((queries, pages * splits))
     parts = shares.new_empty((*sums.shape, width))
     _attend[queries, splits, pages](
-        *(q, k, v, norms, sampling.chances(tables, index.bits, q.device), ranks, chosen, counts),
+        *(q, k, v, norms, lookup.chances, ranks, chosen, counts),
         *(levels, shares, to_centres, parts, sums, k.shape[2], norms.shape[2], scale),
         *(group, dim, width, block_dim, block_width, min(ROWS, max(1, FETCHED // row_bytes))),
         num_warps=1,
@@ -102,17 +96,10 @@ def decode(
     return output
 
 
-def _sorted_tables(index: Index) -> list[Tensor]:
-    """The index's `order` and `starts`, with any page that has filled since the last call."""
-    while (first := index.order.length * PAGE) + PAGE <= index.length:
-        codes, order = index.codes.tensor[..., first : first + PAGE].short().contiguous().sort()
-        each = torch.arange(2**index.bits + 1, dtype=torch.int16, device=codes.device)
-        starts = torch.searchsorted(codes, each.repeat(*codes.shape[:3], 1))
-        index.order.append(order.short()[None])
-        index.starts.append(starts.short()[None])
-    if index.order.length:
-        return [index.order.room, index.starts.room]
-    return [index.codes.room.view(torch.int16)] * 2  # stand-ins, which the kernel does not read
+def sort(codes: Tensor, buckets: int) -> tuple[Tensor, Tensor]:
+    ascending, order = codes.short().sort()
+    each = torch.arange(buckets + 1, dtype=torch.int16, device=codes.device)
+    return order.short(), torch.searchsorted(ascending, each.repeat(*codes.shape[:3], 1)).short()
 
 
 @triton.jit
@@ -147,15 +134,30 @@ def _total(flags: tl.tensor) -> tl.tensor:
     return tl.sum((tl.sum(tl.reshape(flags, (_PAGE // 16, 4)), 1) * ONES) >> 24)
 
 
-@triton.jit(do_not_specialize=["sorted_pages", "length", "first_recent"])
+@triton.jit
+def _after_sinks(visible: tl.tensor, length: int) -> tl.tensor:
+    """The position after the first few keys that are visible."""
+    first, seen, stop = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
+    while (seen < _SINKS) & (first < length):
+        keys = first + tl.arange(0, 1024)
+        shown = tl.load(visible + keys, keys < length, 0).to(tl.int32)
+        stop += tl.sum((seen + tl.cumsum(shown) < _SINKS).to(tl.int32))
+        first, seen = first + 1024, seen + tl.sum(shown)
+    return stop
+
+
+@triton.jit(do_not_specialize=["sorted_pages", "visible_stride", "recent"])
 def _rank(
-    hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, codes: tl.tensor, marks: tl.tensor,
-    ranks: tl.tensor, at_least: tl.tensor, sorted_pages: int, code_words: int, length: int,
-    first_recent: int, HEADS: tl.constexpr, GROUP: tl.constexpr, TABLES: tl.constexpr,
-    BUCKETS: tl.constexpr, BLOCK_TABLES: tl.constexpr, SLOTS: tl.constexpr,
+    hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, codes: tl.tensor, visible: tl.tensor,
+    lengths: tl.tensor, indexed: tl.tensor, ranks: tl.tensor, at_least: tl.tensor,
+    sorted_pages: int, code_words: int, visible_stride: int, recent: int, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, TABLES: tl.constexpr, BUCKETS: tl.constexpr, BLOCK_TABLES: tl.constexpr,
+    SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Ranks a page's keys. `at_least` gains those to sample from that have each rank or more, and
-    at ALWAYS the exact ones. A mark's first bit shows its key, and the second makes it exact."""
+    at ALWAYS the exact ones."""
+    length = tl.load(lengths).to(tl.int32)
+    first_recent = tl.minimum(length - recent, tl.load(indexed).to(tl.int32))
     head, page, pages = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     hashed, ranks = hashed + head * TABLES, ranks + (head * pages + page) * (_PAGE // 4)
     local = tl.arange(0, _PAGE // 4)
@@ -167,15 +169,19 @@ def _rank(
         counts = _look_up(hashed, order, starts, ranks, TABLES, BUCKETS, BLOCK_TABLES, SLOTS)
     else:
         codes += head // GROUP * TABLES * code_words
+        unsorted = words - sorted_pages * (_PAGE // 4)
         for table in tl.range(TABLES, loop_unroll_factor=4):
-            theirs = tl.load(codes + table * code_words + words, words < code_words, 0)
+            theirs = tl.load(codes + table * code_words + unsorted, unsorted < code_words, 0)
             counts += equal_bytes(tl.load(hashed + table) * ONES, theirs)
-    if marks is None:
-        shown = _before(words, length)
-        exact = shown & (_before(words, _SINKS) | ~_before(words, first_recent))
+    if visible is None:
+        shown, sinks = _before(words, length), _SINKS
     else:
-        mark = tl.load(marks + head // HEADS * pages * (_PAGE // 4) + words)
-        shown, exact = mark & ONES, (mark >> 1) & ONES
+        visible += head // HEADS * visible_stride
+        four = tl.arange(0, 4)[None, :]
+        keys = 4 * words[:, None] + four
+        shown = tl.sum(tl.load(visible + keys, keys < length, 0).to(tl.int32) << (8 * four), 1)
+        sinks = _after_sinks(visible, length)
+    exact = shown & (_before(words, sinks) | ~_before(words, first_recent))
     found = ((counts + ONES) & (shown * 255)) | (exact * ALWAYS)
     tl.store(ranks + local, found)
     each, rank, left = tl.arange(0, RANKS), tl.full((), 1, tl.int32), _total(shown ^ exact)
@@ -221,10 +227,10 @@ def _level(at_least: tl.tensor, ratio: float) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit(do_not_specialize=["centre_room", "offset"])
 def _choose(
-    q: tl.tensor, centres: tl.tensor, ranks: tl.tensor, at_least: tl.tensor, chosen: tl.tensor,
-    counts: tl.tensor, levels: tl.tensor, shares: tl.tensor, to_centres: tl.tensor,
-    centre_room: int, offset: int, ratio: float, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
+    q: tl.tensor, centres: tl.tensor, lengths: tl.tensor, ranks: tl.tensor, at_least: tl.tensor,
+    chosen: tl.tensor, counts: tl.tensor, levels: tl.tensor, shares: tl.tensor,
+    to_centres: tl.tensor, centre_room: int, offset: int, ratio: float, GROUP: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Lists the keys of a page that are read, and multiplies the query with its centres."""
     head, page = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -239,7 +245,8 @@ def _choose(
     tl.store(to_centres + part * (_PAGE // _BLOCK) + local, tl.sum(query.to(tl.float32) * own, 1))
 
     level, share = _level(at_least + head * RANKS, ratio)
-    lots = ((page * _PAGE + places).to(tl.int64) * _KEY_STEP + offset + 2**31) & 0xFFFFFFFF
+    first_lot = (tl.load(lengths).to(tl.int64) - 1) * _QUERY_STEP + offset + 2**31
+    lots = ((page * _PAGE + places).to(tl.int64) * _KEY_STEP + first_lot) & 0xFFFFFFFF
     drawn = lots < tl.ceil(share * 2.0**32).to(tl.int64)
     read = rank.to(tl.int32) > tl.where(drawn, level, level + 1)
     # For each run of 16 keys: a bit for each one that is read, and above those their number.

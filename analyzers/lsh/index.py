@@ -1,5 +1,7 @@
 """The hash codes of a growing list of keys."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,11 +16,12 @@ HASH_CHUNK = 2048  # keys hashed at once
 class GrowingTensor:
     """A tensor that grows along one axis, at an amortised constant cost."""
 
-    def __init__(self, dim: int, multiple: int = 1) -> None:
+    def __init__(self, dim: int, multiple: int = 1, least: int = 0) -> None:
         self.dim = dim
         self.multiple = multiple  # `room` is allocated in multiples of this length
+        self.least = least  # the length of the first room, if that is enough
         self.length = 0
-        self.room = torch.zeros(0)  # contiguous, and longer than what it holds
+        self.room = torch.zeros(0)  # contiguous, and zero past what it holds
 
     @property
     def tensor(self) -> Tensor:
@@ -26,15 +29,23 @@ class GrowingTensor:
 
     def append(self, more: Tensor) -> None:
         length = self.length + more.shape[self.dim]
-        frozen = self.room.is_inference() and not torch.is_inference_mode_enabled()
-        if frozen or not self.length or length > self.room.shape[self.dim]:
-            shape = list(more.shape)
-            shape[self.dim] = -(-(length + length // 8) // self.multiple) * self.multiple
-            old, self.room = self.room, more.new_empty(shape)
-            if self.length:
-                self.tensor.copy_(old.narrow(self.dim, 0, self.length))
+        self.reserve(length, more)
         self.room.narrow(self.dim, self.length, length - self.length).copy_(more)
         self.length = length
+
+    def reserve(self, length: int, like: Tensor | None = None) -> None:
+        """Makes room for so many. `like` has the other axes' sizes, if there is no room yet."""
+        frozen = self.room.is_inference() and not torch.is_inference_mode_enabled()
+        if frozen or not self.room.numel() or length > self.room.shape[self.dim]:
+            self.resize(self.least if length <= self.least else length + length // 8, like)
+
+    def resize(self, room: int, like: Tensor | None = None) -> None:
+        old, like = self.room, self.room if like is None else like
+        shape = list(like.shape)
+        shape[self.dim] = -(-room // self.multiple) * self.multiple
+        self.room = like.new_zeros(shape)
+        if self.length:
+            self.tensor.copy_(old.narrow(self.dim, 0, self.length))
 
 
 class Index:
@@ -46,22 +57,49 @@ class Index:
 
     def __init__(self, tables: int, bits: int, seed: int) -> None:
         self.tables, self.bits, self.seed = tables, bits, seed
-        self.codes = GrowingTensor(3, 64)  # uint8 [batch, key heads, tables, length], GPU-aligned
         self.norms = GrowingTensor(2)  # [batch, key heads, length], of the centred keys
         self.centres = GrowingTensor(2)  # [batch, key heads, blocks, dim]
         # The sorted tables, built as decoding needs them: each full page's keys in the order of
         # their codes, and where each code starts. Both int16 [pages, batch, key heads, tables, n].
         self.order, self.starts = GrowingTensor(0), GrowingTensor(0)
+        # Of the keys after those pages: uint8 [batch, key heads, tables, n], aligned for a GPU.
+        self.codes = GrowingTensor(3, 64)
         self.total = self.real_count = torch.zeros(())  # running sum and count, for the centres
 
     @property
     def length(self) -> int:
         return self.norms.length
 
+    @property
+    def nbytes(self) -> int:
+        parts = self.norms, self.centres, self.order, self.starts, self.codes
+        return sum(part.tensor.nbytes for part in parts if part.length)
+
     def hash(self, vectors: Tensor) -> Tensor:
         """[..., n, dim] gives uint8 [..., tables, n]."""
         planes = hyperplanes(self.tables, vectors.shape[-1], self.seed, vectors.device)
         return simhash(vectors.detach().float(), planes) >> (BITS - self.bits)
+
+    def sort_pages(self, sort: Callable[[Tensor, int], tuple[Tensor, Tensor]]) -> None:
+        """Puts sorted tables in place of each full page's codes. `sort` gets the buckets' count."""
+        codes = self.codes.tensor
+        if pages := self.codes.length // PAGE:
+            for page in codes.split(PAGE, -1)[:pages]:
+                order, starts = sort(page.contiguous(), 2**self.bits)
+                self.order.append(order[None])
+                self.starts.append(starts[None])
+            self.codes = GrowingTensor(3, 64, least=64)
+            self.codes.append(codes[..., pages * PAGE :])
+
+    def all_codes(self) -> Tensor:
+        """Those of the sorted pages too, which it must work out."""
+        codes = []
+        for page in range(self.order.length):
+            order, starts = self.order.room[page].long(), self.starts.room[page, ..., 1:].long()
+            places = torch.arange(PAGE, device=order.device).expand_as(order).contiguous()
+            ascending = torch.searchsorted(starts, places, right=True).byte()
+            codes.append(torch.empty_like(ascending).scatter_(-1, order, ascending))
+        return torch.cat([*codes, self.codes.tensor], -1)
 
     def extend(self, keys: Tensor, real: Tensor | None, device: torch.device) -> None:
         """Hash the new ones of all `keys`, on `device`. `real` is [batch, length]: not padding."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from analyzers.kernels.simhash import collisions
-from analyzers.lsh.index import BLOCK, SINKS, Index
+from analyzers.kernels.simhash import collisions, hyperplanes
+from analyzers.lsh.index import BLOCK, PAGE, SINKS, Index
 
 COSINES = 2048  # steps from -1 to 1 in the table of chances
 MIN_CHANCE = 1e-4  # which bounds one key's weight
@@ -25,6 +25,43 @@ class Sample(NamedTuple):
     exact: Tensor  # those of them that are read whatever their hash
     level: Tensor  # the count of collisions at which the budget ends, [batch, heads, queries, 1]
     share: Tensor  # the share that is read of the keys with exactly that count
+
+
+class Lookup(NamedTuple):
+    """An index as a decoding step reads it. `codes`, `norms` and `centres` have room to spare."""
+
+    order: Tensor
+    starts: Tensor
+    codes: Tensor
+    norms: Tensor
+    centres: Tensor
+    planes: Tensor
+    chances: Tensor
+
+    @classmethod
+    def of(cls, index: Index) -> "Lookup":
+        codes, centres = index.codes.room, index.centres.room
+        order, starts = (
+            part.tensor
+            if part.length
+            else codes.new_empty((0, *codes.shape[:3], n), dtype=torch.int16)
+            for part, n in ((index.order, PAGE), (index.starts, 2**index.bits + 1))
+        )
+        planes = hyperplanes(index.tables, centres.shape[-1], index.seed, codes.device)
+        table = chances(index.tables, index.bits, codes.device)
+        return cls(order, starts, codes, index.norms.room, centres, planes, table)
+
+    @property
+    def bits(self) -> int:
+        return (self.starts.shape[-1] - 2).bit_length()
+
+
+class Draw(NamedTuple):
+    """The settings that a step needs besides."""
+
+    ratio: float
+    recent: int
+    seed: int
 
 
 @cache
@@ -53,11 +90,16 @@ def lot_offset(position: Tensor | int, seed: int) -> Tensor | int:
 
 
 def sample(
-    index: Index, q: Tensor, positions: Tensor, visible: Tensor, ratio: float, recent: int
+    index: Index,
+    codes: Tensor,
+    q: Tensor,
+    positions: Tensor,
+    visible: Tensor,
+    ratio: float,
+    recent: int,
 ) -> Sample:
     """`q` is [batch, heads, queries, dim], and `visible` broadcasts to the result."""
     length = visible.shape[-1]
-    codes = index.codes.tensor[..., :length]
     counts = collisions(index.hash(by_key_head(q, codes)), codes).reshape(*q.shape[:3], -1).long()
     exact = always_read(visible, positions, recent)
     candidates = (visible & ~exact).expand_as(counts)

@@ -105,7 +105,9 @@ def test_a_keys_chance_is_how_often_it_is_read(tables):
     for seed in range(300):
         built = LSHAttention(tables, seed=seed).new_index()
         built.extend(k, None, k.device)
-        chosen = sampling.sample(built, q, position, torch.ones(1, 400).bool(), 0.3, 8)
+        chosen = sampling.sample(
+            built, built.all_codes(), q, position, torch.ones(1, 400).bool(), 0.3, 8
+        )
         read.append(chosen.read.float())
         chances.append(sampling.log_chances(built, q, products, chosen).exp())
     often, chance = torch.stack(read).mean(0), torch.stack(chances).mean(0)

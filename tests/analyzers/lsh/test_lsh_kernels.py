@@ -1,17 +1,21 @@
 """A decoding step in Triton against the reference: on a GPU, and in Triton's interpreter."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import mangle_type
 
 from analyzers import LSHAttention
 from analyzers.lsh import gpu
 from analyzers.lsh.index import PAGE
+from analyzers.lsh.sampling import Lookup
+from analyzers.lsh.static import StaticLSHLayer
 from tests.support.interpreter import assert_matches_in_interpreter
 
 # Batch, heads, key heads, length, dim, the values' dim, hidden keys of the last sequence, settings.
@@ -39,7 +43,8 @@ def step(case, device, dtype):
         visible[-1, :hidden], mask = False, visible[:, None, None]
     index, known = lsh.new_index(), max(1, length - lsh.recent)
     index.extend(k[:, :, :known], visible[:, :known] if hidden else None, q.device)
-    output = gpu.decode(index, q[:, :, 0], k, v, length, visible, lsh.sample_ratio, lsh.recent, 0.2)
+    index.sort_pages(gpu.sort)
+    output = gpu.decode(Lookup.of(index), lsh.draw, q[:, :, 0], k, v, visible, length, known, 0.2)
     assert index.order.length == known // PAGE
     return output, partial(lsh.attend, index, q, k[:, :, :length], v[:, :, :length], mask, 0.2)
 
@@ -48,6 +53,33 @@ def check(device, dtype, tolerance, cases=CASES):
     for case in cases:
         output, reference = step(case, device, dtype)
         torch.testing.assert_close(output, reference()[:, :, 0], atol=tolerance, rtol=0)
+
+
+def check_replay():
+    """As a CUDA graph does, it repeats one step's launches, with their grids and arguments."""
+    torch.manual_seed(0)
+    lsh, first = LSHAttention(9, 512, 0.05, recent=3), PAGE + 126
+    q, (k, v) = torch.randn(2, 2, 1, 16), torch.randn(2, 2, 1, first + 5, 16) + 1
+    visible = torch.arange(2 * PAGE + 1024) >= torch.tensor([[0], [1500]])
+    layer = StaticLSHLayer(lsh, visible.shape[1])
+    layer.update(k[:, :, :first], v[:, :, :first])
+    layer.note_mask(visible[:, None, None, :first])
+    launches, run = [], InterpretedFunction.run
+
+    def record(*args, **options):
+        launches.append(partial(run, *args, **options))
+
+    for length in range(first + 1, first + 6):
+        rooms = layer.update(k[:, :, length - 1 : length], v[:, :, length - 1 : length])
+        if not launches:
+            _, *sizes, lookup, draw = layer.step
+            with patch.object(InterpretedFunction, "run", record):
+                output = gpu.decode(lookup, draw, q[:, :, 0], *rooms, visible, *sizes, 0.25)
+        for launch in launches:
+            launch()
+        tensors = q, k[:, :, :length], v[:, :, :length], visible[:, None, None, :length]
+        torch.testing.assert_close(output, lsh.attention(*tensors)[:, :, 0], atol=1e-3, rtol=0)
+    assert (len(launches), len(lookup.order), int(sizes[1])) == (5, 1, first + 3)
 
 
 @pytest.mark.gpu
@@ -87,4 +119,5 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, hidden):
 if __name__ == "__main__":
     check("cpu", torch.float32, 1e-3)
     check("cpu", torch.float16, 2e-3, CASES[3:])
+    check_replay()
     print("matched")

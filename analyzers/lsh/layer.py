@@ -1,0 +1,109 @@
+"""One layer of `LSHKVCache`: its keys and values, and their index."""
+
+from typing import Any
+from weakref import ref
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers.cache_utils import DynamicLayer
+
+from analyzers.lsh import step
+from analyzers.lsh.attention import LSHAttention, check_query, full_mask, real_keys
+from analyzers.lsh.index import GrowingTensor
+from analyzers.lsh.sampling import Lookup, by_key_head
+
+# An attention function gets no cache, only the keys that `update` has returned.
+LAYER_OF_KEYS = WeakIdKeyDictionary()
+
+
+class LSHLayer(DynamicLayer):
+    """It is exact if `lsh` is None."""
+
+    def __init__(self, lsh: LSHAttention | None, home: torch.device | None) -> None:
+        super().__init__()
+        self.lsh, self.home = lsh, home  # `home` is the device to store on; None: the model's
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self._check(keys, values)
+        self._follow_edits()
+        for stored, part in zip(self.stored, (keys, values), strict=True):
+            stored.append(part.detach().to(self.home or part.device))
+        self._publish()
+        return self._published
+
+    def _check(self, keys: Tensor, values: Tensor) -> None:
+        if self.is_initialized and self.keys is not None and self.values is not None:
+            for name, old, new in (("key", self.keys, keys), ("value", self.values, values)):
+                shapes = [(*x.shape[:2], x.shape[3], x.dtype) for x in (new, old)]
+                if shapes[0] != shapes[1]:
+                    raise ValueError(
+                        f"{name}_states must have the cache's batch, heads, dim and dtype: "
+                        "{} against {}".format(*shapes)
+                    )
+
+    def _follow_edits(self) -> None:
+        """Transformers crops, reorders and resets a layer by replacing its tensors. Start over."""
+        if self.is_initialized and self.keys is self._published[0]:
+            return
+        self.stored = self._new_store(), self._new_store()
+        self.index = (self.lsh or LSHAttention()).new_index()
+        if self.is_initialized and self.keys is not None and self.values is not None:
+            self.stored[0].append(self.keys)
+            self.stored[1].append(self.values)
+            self._publish()
+
+    def _new_store(self) -> GrowingTensor:
+        return GrowingTensor(2)
+
+    def _publish(self) -> None:
+        self.keys, self.values = self._published = self.stored[0].tensor, self.stored[1].tensor
+        self.is_initialized, self.device = True, self.keys.device
+        LAYER_OF_KEYS[self.keys] = ref(self)
+
+    def note_mask(self, mask: Tensor | None) -> None:
+        """That of a pass which attends exactly, without this layer's help."""
+
+    @property
+    def samples(self) -> bool:
+        return bool(self.lsh and self.lsh.samples(*self._published, replayed=False))
+
+    def attend(self, query: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+        self._follow_edits()
+        (keys, values), lsh = self._published, self.lsh
+        check_query(query, keys, "query")
+        q, length = query.to(keys.device), keys.shape[2]
+        mask = full_mask(mask, q, length)
+        if not (lsh and self.samples):
+            return _attend_exactly(q, keys, values, mask, scale).to(query)
+        if self.index.length < max(1, length - lsh.recent):  # the latest keys are read anyway
+            self.index.extend(keys, real_keys(mask), query.device)
+        if not (q.shape[2] == 1 and step.is_plain(mask) and step.has_kernels(keys, values)):
+            return lsh.attend(self.index, q, keys, values, mask, scale).to(query.device)
+        self.index.sort_pages(step.kernels_for(keys).sort)
+        scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+        (k, v), visible = (
+            (each.room for each in self.stored),
+            None if mask is None else mask[:, 0, 0],
+        )
+        lookup, sizes = Lookup.of(self.index), (length, self.index.length)
+        output = step.decode(lookup, lsh.draw, q[:, :, 0], k, v, visible, *sizes, scale)
+        return output[:, :, None].to(query)
+
+
+def _attend_exactly(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """The queries are the last positions. Those that share a key head read its keys once."""
+    (count, length), wide = (q.shape[2], k.shape[2]), torch.promote_types(k.dtype, v.dtype)
+    if count > 1:
+        causal = q.new_ones((count, length), dtype=torch.bool).tril(length - count)
+        hidden = -torch.inf if mask is not None and mask.is_floating_point() else False
+        mask = causal if mask is None else mask.masked_fill(~causal, hidden)
+    if mask is not None:
+        mask = mask.to(wide) if mask.is_floating_point() else mask
+        if count > 1 or mask.shape[1] > 1:
+            mask = by_key_head(mask.expand(*q.shape[:3], length), k)
+    tensors = (x.to(wide) for x in (by_key_head(q, k), k, v))
+    return F.scaled_dot_product_attention(*tensors, mask, scale=scale).reshape(*q.shape[:3], -1)

@@ -1,0 +1,107 @@
+"""`LSHKVCache` as a static cache, in `generate`, against the reference."""
+
+import copy
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from transformers import AutoModelForCausalLM, CompileConfig, Gemma3TextConfig, LlamaConfig
+
+from analyzers import LSHAttention, LSHKVCache
+from analyzers.lsh import step
+from analyzers.lsh.index import PAGE
+from tests.support.harness import SHAPE
+
+pytestmark = pytest.mark.slow
+SMALL = SHAPE | {"num_hidden_layers": 2, "head_dim": 16, "hidden_size": 64, "pad_token_id": 0}
+SMALL |= {"intermediate_size": 64, "max_position_embeddings": 2 * PAGE, "initializer_range": 0.2}
+TOKENS = torch.randint(10, 500, (2, 2 * PAGE), generator=torch.Generator().manual_seed(0))
+
+
+def new_model(config=None, device="cpu"):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        config or LlamaConfig(**SMALL), attn_implementation="lsh"
+    )
+    return model.eval().to(device)
+
+
+def logits(model, cache, prompt, steps, padding=40, **options):
+    """[steps, batch, vocabulary] of a padded batch, which is made to go on with `TOKENS`."""
+    mask = (torch.arange(prompt) >= torch.tensor([[0], [padding]])).long()
+    options |= {"attention_mask": mask.to(model.device), "max_new_tokens": steps, "cache": cache}
+    options |= {"prefix_allowed_tokens_fn": lambda row, ids: [int(TOKENS[row, len(ids)])]}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(TOKENS[:, :prompt].to(model.device), **options).logits)
+
+
+def share_alike(found, expected):
+    """Rounding now and then flips a bit of a code, and with it a key of the sample."""
+    return ((found - expected).abs().amax(-1) < 2e-3).float().mean()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiled_steps_equal_the_reference_across_a_growth(device, monkeypatch):
+    model, lsh, prompt = new_model(device=device), LSHAttention(12, 128, 0.1), PAGE - 150
+    config = CompileConfig(fullgraph=True)
+    if device == "cpu":  # where there are no CUDA graphs, and Inductor would only take time
+        config = CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+        config._compile_all_devices = True
+    torch.compiler.reset()
+    counters.clear()
+    cache = LSHKVCache(lsh, max_cache_len=PAGE)
+    found = logits(model, cache, prompt, 301, compile_config=config)
+    assert counters["stats"]["unique_graphs"] == 2, "one graph for each size of the cache"
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert (cache.get_seq_length(), cache.get(1)[0].shape[2]) == (prompt + 300,) * 2
+    index = cache.layers[1].index
+    assert (index.order.length, index.length > prompt + 300 - lsh.recent) == (1, True)
+
+    logits(model, LSHKVCache(lsh, max_cache_len=PAGE), 500, 3, compile_config=config)
+    assert counters["stats"]["unique_graphs"] == 2, "another cache of that size needs no other"
+    monkeypatch.setattr(step, "has_kernels", lambda *_: False)
+    assert share_alike(found, logits(model, LSHKVCache(lsh), prompt, 301)) > 0.97
+    exact = logits(model, LSHKVCache(exact_layers=(0, 1)), prompt, 20)
+    assert share_alike(found[1:20], exact[1:]) == 0
+
+
+def test_keys_that_were_never_indexed_are_read(monkeypatch):
+    """As when a program compiles the model itself, so that nothing runs between its steps."""
+    (q, k, v), cache = torch.randn(3, 1, 1, 400, 8), LSHKVCache(recent=2, max_cache_len=400)
+    cache.update(k[:, :, :300], v[:, :, :300], 0)
+    cache.get_mask_sizes(1, 0)
+    monkeypatch.setattr(type(cache.layers[0]), "prepare", lambda *_: None)
+    for n in range(300, 400):
+        keys, _ = cache.update(k[:, :, n : n + 1], v[:, :, n : n + 1], 0)
+    found = cache.layers[0].step.attend(q[:, :, -1:], keys, None, None)
+    expected = LSHAttention(recent=100).attention(q[:, :, -1:], k, v)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("sliding", [False, True])
+def test_a_static_cache_does_what_a_dynamic_one_does(sliding):
+    kinds = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+    model = new_model(Gemma3TextConfig(**SMALL, **kinds) if sliding else None)
+
+    def conversation(cache):
+        first = logits(model, cache, 200, 80)
+        cache = copy.deepcopy(cache)
+        second = logits(model, cache, 400, 10)  # a further prompt
+        cache.crop(-30)
+        third = logits(model, cache, 380, 10)  # of one token
+        assert [bool(layer.index.length) for layer in cache.layers] == [False, True]
+        cache.reset()
+        return torch.cat([first, second, third, logits(model, cache, 1, 5, padding=0)])
+
+    settings = {"exact_layers": [] if sliding else [0], "num_hashes": 20, "recent": 8}
+    found = conversation(LSHKVCache(max_cache_len=512, **settings))
+    assert share_alike(found, conversation(LSHKVCache(**settings))) > 0.97
+
+
+def test_what_a_static_cache_refuses():
+    with pytest.raises(ValueError, match="beam search"):
+        logits(new_model(), LSHKVCache(max_cache_len=99), 50, 3, num_beams=2)
+    with pytest.raises(ValueError, match="leave out device"):
+        LSHKVCache(max_cache_len=99, device="cpu")
+    with pytest.raises(ValueError, match=r"^max_cache_len"):
+        LSHKVCache(max_cache_len=0)
