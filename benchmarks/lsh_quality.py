@@ -1,10 +1,11 @@
 """Perplexity and recall of planted facts: exact attention, LSH decoding and a sliding window.
 
-    python benchmarks/lsh_quality.py [MODEL] [--length 4096] [--json FILE]
+    python benchmarks/lsh_quality.py [MODEL] [--length 7750] [--tables 72 ...] [--json FILE]
 
 The document is Python's reference manual with ten facts in its first two thirds, and its prefill is
 exact. The prose that follows and the questions are decoded a token at a time. A fact is recalled if
-the likeliest token is its answer's first. The window reads as many keys as LSH does.
+the likeliest token is its answer's first. LSH has the settings that `for_context` gives a long
+context, and the window reads as many keys.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from analyzers import LSHAttention, LSHKVCache
+from analyzers.lsh.attention import RATIO, TABLES
 from analyzers.lsh.index import SINKS
 from serving.cli.commands.tune_lsh import read_text
 from serving.settings.model import DEFAULT_MODEL
@@ -42,7 +44,8 @@ FACTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
-    parser.add_argument("--length", type=int, default=4096)
+    parser.add_argument("--length", type=int, default=7750, help="of the prefill")
+    parser.add_argument("--tables", type=int, nargs="+", default=[TABLES])
     add_json_flag(parser)
     args = parser.parse_args()
     encode, length = AutoTokenizer.from_pretrained(args.model).encode, args.length
@@ -66,17 +69,18 @@ def main() -> None:
         mask = ((back >= 0) & ((keys < SINKS) | (back < window)))[None, None]
         return model(tokens[None], cache=copy.deepcopy(prefilled), attention_mask=mask).logits[0]
 
-    cache = LSHKVCache(LSHAttention.for_context(length))
-    for number, layer in enumerate(prefilled.layers):
-        cache.update(layer.keys, layer.values, number)
-    steps = [model(token.view(1, 1), cache=cache).logits[0] for token in tqdm(tokens, "Decoding")]
-    logits = {
-        "exact": at_once(length + len(tokens)),
-        "LSH": torch.cat(steps),
-        "sliding window": at_once(int(cache.lsh.sample_ratio * (length + len(tokens)))),
-    }
+    def sampled(tables: int) -> torch.Tensor:
+        cache = LSHKVCache(LSHAttention(tables, 32, RATIO))
+        for number, layer in enumerate(prefilled.layers):
+            cache.update(layer.keys, layer.values, number)
+        steps = tqdm(tokens, "Decoding")
+        return torch.cat([model(token.view(1, 1), cache=cache).logits[0] for token in steps])
 
-    print(cache.lsh, "\n\n| attention | perplexity | facts of ten |\n|---|---|---|")
+    total = length + len(tokens)
+    logits = {"exact": at_once(total), "sliding window": at_once(int(RATIO * total))}
+    logits |= {f"LSH, {tables} tables": sampled(tables) for tables in args.tables}
+
+    print(f"{total} tokens in all\n\n| attention | perplexity | facts of ten |\n|---|---|---|")
     results = {}
     for name, each in logits.items():
         perplexity = F.cross_entropy(each[: CONTINUED - 1], tokens[1:CONTINUED]).exp().item()
@@ -84,9 +88,9 @@ def main() -> None:
         results[name] = {"perplexity": perplexity, "facts": facts}
         print(f"| {name} | {perplexity:.2f} | {facts} |")
     finish(args, results)
-    exact, sampled = results["exact"], results["LSH"]
-    close = sampled["perplexity"] <= 1.03 * exact["perplexity"]
-    sys.exit(not close or sampled["facts"] < 0.9 * exact["facts"])
+    exact, *_, last = results.values()
+    close = last["perplexity"] <= 1.03 * exact["perplexity"]
+    sys.exit(not close or last["facts"] < 0.9 * exact["facts"])
 
 
 if __name__ == "__main__":

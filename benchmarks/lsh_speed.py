@@ -18,10 +18,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from analyzers import LSHAttention, LSHKVCache
-from analyzers.lsh.attention import TABLES
+from analyzers.lsh.attention import RATIO, TABLES
 
 SHAPES = {"Llama 8B": (32, 8, 128), "BitNet b1.58 2B": (20, 5, 128)}  # heads, key heads, dim
-RATIO = 0.05
 EXACT = 4  # the first cases. Which is fastest depends much on the machine
 RECOMMENDED = {
     16_384: (4, 64, 0.25),

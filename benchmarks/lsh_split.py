@@ -18,6 +18,7 @@ from tqdm import trange
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from analyzers import LSHAttention, LSHKVCache
+from analyzers.lsh.attention import RATIO, TABLES
 
 
 def decode(model: PreTrainedModel, cache: Cache, length: int, tokens: int) -> dict:
@@ -47,7 +48,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.backends.cuda.enable_cudnn_sdp(False)  # which would make a new plan for each length
     model = random_model(args.model)
-    lsh, results = LSHAttention.for_context(args.length), {}
+    lsh, results = LSHAttention(TABLES, 32, RATIO), {}
     cases = {
         "exact": ("sdpa", DynamicCache),
         "LSH": ("lsh", partial(LSHKVCache, lsh)),

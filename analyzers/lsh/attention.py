@@ -14,9 +14,8 @@ from analyzers.lsh.index import PAGE, Index
 
 MAX_HASHES = 250  # a count of collisions is a byte
 MAX_PAIRS = 2**22  # of queries and keys, handled at once
-TABLES = (
-    72  # of `for_context`: the most whose index stays well under a third of a cache like Llama's
-)
+# For a long context. More tables would take over a third of a cache like Llama's.
+TABLES, RATIO = 72, 0.05
 # With fewer keys, or fewer bytes of a layer's keys and values, exact attention is as fast.
 SHORTEST, LEAST_BYTES = 16_384, 80 * 2**20
 LEAST_BYTES_UNREPLAYED = 2**31  # on a GPU, where Python then takes longer than the kernels
@@ -51,13 +50,13 @@ class LSHAttention:
         if not isinstance(sample_ratio, Real) or not 0 < float(sample_ratio) <= 1:
             raise ValueError(f"sample_ratio must be above 0 and at most 1, not {sample_ratio!r}")
         self.sample_ratio: float = float(sample_ratio)
-        self.only_if_faster = only_if_faster
+        self.only_if_faster: bool = only_if_faster
         self._index: Index | None = None
 
     @classmethod
     def for_context(cls, n: int) -> Self:
         """Settings for contexts of about `n` tokens. `docs/lsh.md` has the reasons."""
-        ratio = 1 if whole("n", n, 1, 2**31) < SHORTEST else 0.05
+        ratio = 1 if whole("n", n, 1, 2**31) < SHORTEST else RATIO
         return cls(TABLES, 32, ratio, only_if_faster=True)
 
     @property

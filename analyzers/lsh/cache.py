@@ -115,11 +115,11 @@ def lsh_attention_forward(
             layer.note_mask(attention_mask)
         key, value = key.to(query.device), value.to(query.device)
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    if fixed or layer:
-        if value is not (fixed or layer).values:
-            raise ValueError('attn_implementation "lsh" cannot follow a model that alters values')
-        if fixed:
-            return fixed.attend(query, key, attention_mask, scale).transpose(1, 2), None
+    if (source := fixed or layer) and value is not source.values:
+        raise ValueError('attn_implementation "lsh" cannot follow a model that alters values')
+    if fixed:
+        return fixed.attend(query, key, attention_mask, scale).transpose(1, 2), None
+    if layer:
         return layer.attend(query, attention_mask, scale).transpose(1, 2), None
     warnings.warn(
         "Each step hashes every key, with the default settings: pass cache=LSHKVCache(). "

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from analyzers.kernels.cpu import CARRIERS, compiled, parallel, use_torch_threads, widen
-from analyzers.kernels.simhash import BITS, simhash
+from analyzers.kernels.simhash import BITS
 from analyzers.lsh import sampling
 from analyzers.lsh.index import BLOCK, PAGE, SINKS
 from analyzers.lsh.sampling import COSINES, KEY_STEP, MIN_CHANCE, Draw, Lookup
@@ -35,13 +35,14 @@ def decode(
         if visible is None
         else visible[:, :length].contiguous().numpy()
     )
-    hashed = (simhash(wide, lookup.planes) >> (BITS - lookup.bits)).mT
     output = wide.new_empty((*q.shape[:2], v.shape[-1]))
-    tensors = output, wide, hashed, k.view(CARRIERS[k.dtype]), v.view(CARRIERS[v.dtype])
-    arrays = (x.detach().contiguous().numpy() for x in (*tensors, *lookup[:5], lookup.chances))
+    tensors = output, wide, k.view(CARRIERS[k.dtype]), v.view(CARRIERS[v.dtype])
+    arrays = (x.detach().contiguous().numpy() for x in (*tensors, *lookup))
     use_torch_threads()
     offset = sampling.lot_offset(length - 1, draw.seed)
-    _decode(*arrays, shown, min(length - draw.recent, indexed), draw.ratio, offset, scale)
+    _decode(
+        *arrays, lookup.bits, shown, min(length - draw.recent, indexed), draw.ratio, offset, scale
+    )
     return output.to(q.dtype)
 
 
@@ -88,6 +89,16 @@ def _sort(codes: Any, order: Any, starts: Any) -> None:
         for key, code in enumerate(codes[table]):
             order[table, places[code]] = key
             places[code] += 1
+
+
+@compiled
+def _hash(query: Any, planes: Any, bits: int) -> Any:
+    """As `Index.hash`."""
+    own = np.zeros(len(planes), np.uint8)
+    for table in range(len(planes)):
+        for bit in range(bits):
+            own[table] |= (_dot(query, planes[table], BITS - bits + bit) > 0) << bit
+    return own
 
 
 @compiled
@@ -157,14 +168,14 @@ def _mix(output: Any, logits: Any, chosen: Any, values: Any) -> None:
 
 @parallel
 def _decode(
-    output: Any, q: Any, hashed: Any, k: Any, v: Any, order: Any, starts: Any, codes: Any,
-    norms: Any, centres: Any, chances: Any, visible: Any, first_recent: int, ratio: float,
-    offset: int, scale: float,
+    output: Any, q: Any, k: Any, v: Any, order: Any, starts: Any, codes: Any, norms: Any,
+    centres: Any, planes: Any, chances: Any, bits: int, visible: Any, first_recent: int,
+    ratio: float, offset: int, scale: float,
 ) -> None:  # fmt: skip
     heads = q.shape[1]
     for task in numba.prange(len(q) * heads):
         b, head = np.int64(task) // heads, np.int64(task) % heads
-        g, own = head // (heads // k.shape[1]), hashed[b, head]
+        g, own = head // (heads // k.shape[1]), _hash(q[b, head], planes, bits)
         counts = np.zeros(visible.shape[1], np.uint8)
         for page in range(len(order)):
             _count_page(counts[page * PAGE :], own, order[page, b, g], starts[page, b, g])

@@ -21,6 +21,11 @@ LAYER_OF_KEYS = WeakIdKeyDictionary()
 class LSHLayer(DynamicLayer):
     """It is exact if `lsh` is None."""
 
+    is_initialized: bool
+    keys: Any
+    values: Any
+    _published: tuple[Tensor, Tensor]  # the two above, unless transformers has replaced them
+
     def __init__(self, lsh: LSHAttention | None, home: torch.device | None) -> None:
         super().__init__()
         self.lsh, self.home = lsh, home  # `home` is the device to store on; None: the model's
@@ -105,5 +110,6 @@ def _attend_exactly(
         mask = mask.to(wide) if mask.is_floating_point() else mask
         if count > 1 or mask.shape[1] > 1:
             mask = by_key_head(mask.expand(*q.shape[:3], length), k)
-    tensors = (x.to(wide) for x in (by_key_head(q, k), k, v))
-    return F.scaled_dot_product_attention(*tensors, mask, scale=scale).reshape(*q.shape[:3], -1)
+    grouped, k, v = (x.to(wide) for x in (by_key_head(q, k), k, v))
+    output = F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale)
+    return output.reshape(*q.shape[:3], -1)

@@ -88,7 +88,7 @@ class StaticLSHLayer(LSHLayer):
             self.due = min(self.due, length + max(1, lsh.recent))
         counts = old[1:3] if old else [keys.new_zeros((), dtype=torch.int64) for _ in range(2)]
         sizes = counts[0].fill_(length), counts[1].fill_(self.index.length)
-        self.step = Step(values, *sizes, lookup, lsh and lsh.draw)
+        self.step = Step(values, *sizes, lookup, lsh.draw if lsh else None)
         setattr(keys, ATTRIBUTE, self.step)
         for tensor in (keys, values, *sizes, *(lookup or ())):
             torch._dynamo.mark_static_address(tensor)

@@ -132,6 +132,46 @@ def test_a_step_from_the_sorted_tables_equals_the_reference(dtype, settings, mon
     torch.testing.assert_close(found, expected, atol=max(DTYPES[dtype], 2e-4), rtol=0)
 
 
+def test_sorted_tables_replace_the_codes_and_take_under_a_third_of_the_cache():
+    k, v = torch.randn(2, 1, 1, 3 * index.PAGE + 100, 128).bfloat16()
+    built = LSHAttention.for_context(100_000).new_index()
+    built.extend(k, None, k.device)
+    codes = built.all_codes()
+    built.sort_pages(cpu.sort)
+    assert (built.order.length, built.codes.length) == (3, 100)
+    assert torch.equal(built.all_codes(), codes)
+    assert built.nbytes < (k.nbytes + v.nbytes) / 3
+
+
+@pytest.mark.parametrize(
+    ("context", "length", "key_heads", "samples"),
+    [
+        (8192, 30_000, 8, False),
+        (10**5, 9000, 32, False),
+        (10**5, 30_000, 1, False),
+        (10**5, 30_000, 8, True),
+    ],
+)
+def test_for_context_attends_exactly_where_sampling_would_be_slower(
+    context, length, key_heads, samples
+):
+    k, v = torch.randn(2, 1, key_heads, length, 64)
+    q, cache = torch.randn(1, key_heads, 1, 64), LSHKVCache(LSHAttention.for_context(context))
+    cache.update(k, v, 0)
+    error = (cache.attention_with_lsh(q, 0) - F.scaled_dot_product_attention(q, k, v)).abs().max()
+    assert (bool(error > 1e-5), bool(cache.layers[0].index.length)) == (samples, samples)
+
+
+@pytest.mark.parametrize("queries", [1, 7])
+@pytest.mark.parametrize("masking", ["none", "padding", "additive"])
+def test_an_exact_layer_is_exact(queries, masking):
+    (q, k, v), cache = tensors(50, queries), LSHKVCache(exact_layers=[0])
+    padding = (torch.arange(50) >= torch.tensor([[0], [9]]))[:, None, None]
+    mask = {"none": None, "padding": padding, "additive": torch.randn(6, queries, 50)}[masking]
+    cache.update(k, v, 0)
+    torch.testing.assert_close(cache.attention_with_lsh(q, 0, mask), exact(q, k, v, mask).float())
+
+
 def test_numba_takes_torchs_count_of_threads_and_leaves_it_alone():
     code = (
         "import numba, torch; from analyzers.kernels import cpu; torch.set_num_threads(2);"
