@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from analyzers.lsh.attention import REFUSED, LSHAttention, check_pair, whole
+from analyzers.lsh.attention import REFUSED, LSHAttention, check_pair, shown, whole
 from analyzers.lsh.layer import LAYER_OF_KEYS, LSHLayer
 from analyzers.lsh.static import ATTRIBUTE, StaticLSHLayer
 
@@ -121,6 +121,8 @@ def lsh_attention_forward(
         return fixed.attend(query, key, attention_mask, scale).transpose(1, 2), None
     if layer:
         return layer.attend(query, attention_mask, scale).transpose(1, 2), None
+    if attention_mask is not None and not shown(attention_mask[..., -1]).any():
+        raise ValueError('attn_implementation "lsh" cannot follow this model in a static cache')
     warnings.warn(
         "Each step hashes every key, with the default settings: pass cache=LSHKVCache(). "
         "If you have, this model alters its cached keys, and the cache's settings do not apply",

@@ -43,7 +43,7 @@ class Step(NamedTuple):
 
 
 class StaticLSHLayer(LSHLayer):
-    """For anything but a step of one token it is an `LSHLayer`, once it has caught up."""
+    """It takes steps from a call of `prepare` on. For anything else it is an `LSHLayer` again."""
 
     is_compileable = True
 
@@ -58,13 +58,16 @@ class StaticLSHLayer(LSHLayer):
         return GrowingTensor(2, GROWTH, self.max_cache_len)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if keys.shape[2] > 1 or not self.is_initialized:
-            self._end_steps()
-            return super().update(keys, values)
-        if not is_compiling():
+        if self.step and not is_compiling():
             self._check(keys, values)
-            self.prepare(self.get_seq_length())
-        assert self.step is not None, "only a step that follows `get_mask_sizes` can be compiled"
+            if keys.shape[2] == 1:
+                self.prepare(self.get_seq_length())
+            else:
+                self._end_steps()
+        if keys.shape[2] > 1 or self.step is None:
+            if is_compiling():
+                _refuse_to_compile()
+            return super().update(keys, values)
         for stored, part in zip(self.stored, (keys, values), strict=True):
             stored.room.index_copy_(2, self.step.length[None], part.detach())
         self.step.length.add_(1)
@@ -72,6 +75,8 @@ class StaticLSHLayer(LSHLayer):
 
     def prepare(self, length: int) -> None:
         """For the step after `length` tokens."""
+        if self.step and self.step.length.is_inference() and not torch.is_inference_mode_enabled():
+            self._end_steps()  # its tensors cannot be written here
         if self.step and length < self.due:
             return
         self._catch_up(length)
@@ -82,8 +87,8 @@ class StaticLSHLayer(LSHLayer):
         self._publish()
         keys, values = (stored.room for stored in self.stored)
         old, lsh, lookup = self.step if keys is before else None, self.lsh, None
-        self.due = keys.shape[2]
-        if lsh and lsh.samples(keys, values, replayed=True):
+        self.due = min(keys.shape[2], length + GROWTH)  # by when sampling may have come to pay
+        if lsh and lsh.samples(*self._published, replayed=True):
             lookup = self._update_index(anew=not (old and old.lookup))
             self.due = min(self.due, length + max(1, lsh.recent))
         counts = old[1:3] if old else [keys.new_zeros((), dtype=torch.int64) for _ in range(2)]
@@ -149,3 +154,11 @@ class StaticLSHLayer(LSHLayer):
         raise ValueError("a cache with max_cache_len cannot change its batch, as beam search does")
 
     batch_repeat_interleave = batch_select_indices = reorder_cache
+
+
+@torch.compiler.disable
+def _refuse_to_compile() -> None:
+    raise ValueError(
+        "only an LSHKVCache's steps of one token can be compiled: "
+        "give chunked prefill and assisted generation disable_compile=True"
+    )

@@ -64,6 +64,7 @@ def check_replay():
     layer = StaticLSHLayer(lsh, visible.shape[1])
     layer.update(k[:, :, :first], v[:, :, :first])
     layer.note_mask(visible[:, None, None, :first])
+    layer.prepare(first)
     launches, run = [], InterpretedFunction.run
 
     def record(*args, **options):

@@ -5,12 +5,18 @@ import copy
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from transformers import AutoModelForCausalLM, CompileConfig, Gemma3TextConfig, LlamaConfig
+from transformers import (
+    AutoModelForCausalLM,
+    CompileConfig,
+    DeepseekV3Config,
+    Gemma3TextConfig,
+    LlamaConfig,
+)
 
 from analyzers import LSHAttention, LSHKVCache
-from analyzers.lsh import step
+from analyzers.lsh import attention, static, step
 from analyzers.lsh.index import PAGE
-from tests.support.harness import SHAPE
+from tests.support.harness import LATENT_SHAPE, SHAPE
 
 pytestmark = pytest.mark.slow
 SMALL = SHAPE | {"num_hidden_layers": 2, "head_dim": 16, "hidden_size": 64, "pad_token_id": 0}
@@ -84,7 +90,9 @@ def test_a_static_cache_does_what_a_dynamic_one_does(sliding):
     model = new_model(Gemma3TextConfig(**SMALL, **kinds) if sliding else None)
 
     def conversation(cache):
-        first = logits(model, cache, 200, 80)
+        with torch.inference_mode():
+            first = logits(model, cache, 200, 40)
+        first = torch.cat([first, logits(model, cache, 240, 40)])
         cache = copy.deepcopy(cache)
         second = logits(model, cache, 400, 10)  # a further prompt
         cache.crop(-30)
@@ -98,7 +106,49 @@ def test_a_static_cache_does_what_a_dynamic_one_does(sliding):
     assert share_alike(found, conversation(LSHKVCache(**settings))) > 0.97
 
 
+def test_for_context_begins_to_sample_once_there_are_enough_keys(monkeypatch):
+    monkeypatch.setattr(attention, "SHORTEST", 120)
+    monkeypatch.setattr(attention, "LEAST_BYTES", 0)
+    monkeypatch.setattr(static, "GROWTH", 32)
+    model, cache = new_model(), LSHKVCache(LSHAttention.for_context(5000), max_cache_len=5000)
+    found, exact = (
+        logits(model, cache, 100, 60),
+        logits(model, LSHKVCache(exact_layers=(0, 1)), 100, 60),
+    )
+    assert (share_alike(found[:33], exact[:33]), share_alike(found[33:], exact[33:])) == (1, 0)
+
+
+def test_your_own_calls_give_what_they_do_on_a_dynamic_cache():
+    (q, k, v), visible = torch.randn(3, 1, 2, 500, 8), torch.arange(500) >= 100
+    k[:, :, :100] += 9
+    outputs = []
+    for cache in (LSHKVCache(), LSHKVCache(max_cache_len=600)):
+        cache.update(k[:, :, :499], v[:, :, :499], 0)
+        assert torch.equal(cache.update(k[:, :, 499:], v[:, :, 499:], 0)[0], k)
+        outputs.append(cache.attention_with_lsh(q[:, :, 499:], 0, visible))
+    assert torch.equal(*outputs)
+
+
 def test_what_a_static_cache_refuses():
+    config = CompileConfig(backend="eager", mode=None)
+    config._compile_all_devices = True
+    with pytest.raises(ValueError, match="disable_compile"):
+        logits(
+            new_model(),
+            LSHKVCache(max_cache_len=99),
+            50,
+            3,
+            prefill_chunk_size=20,
+            compile_config=config,
+        )
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match="cannot follow this model"):
+        logits(
+            new_model(DeepseekV3Config(**LATENT_SHAPE | {"num_hidden_layers": 1})),
+            LSHKVCache(max_cache_len=99),
+            50,
+            3,
+        )
     with pytest.raises(ValueError, match="beam search"):
         logits(new_model(), LSHKVCache(max_cache_len=99), 50, 3, num_beams=2)
     with pytest.raises(ValueError, match="leave out device"):
