@@ -96,6 +96,12 @@ def save_tiny_model(folder, dtype=torch.float32, config=None, tags=None):
     for name, bias in model.named_parameters():
         if name.endswith("proj_bias"):  # of experts, which would be 0
             bias.data.normal_(std=0.05)
+    for layer in model.model.layers if config.model_type == "gemma4_text" else ():
+        layer.self_attn.q_norm.weight.data /= (
+            8  # its logits have no scale, and would swell rounding
+        )
+    for layer in model.model.layers if config.model_type == "qwen3_moe" else ():
+        layer.mlp.experts.down_proj.data /= 8  # rounding sends a few tokens to another expert
     model.get_input_embeddings().weight.data[POISON] = torch.nan
     model.lm_head.weight.data[[POISON, config.eos_token_id]] = 0  # and so never the likeliest
     model.save_pretrained(folder)

@@ -1,6 +1,7 @@
 """Other architectures and caches: rows and spectra of tiny seeded models, against transformers."""
 
 import random
+from itertools import product
 from typing import NamedTuple
 
 import orjson
@@ -23,10 +24,16 @@ from tests.support.oracle import Oracle, assert_report_matches
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LINEAR_SHAPE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 LINEAR_SHAPE |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+# With larger weights, linear attention makes bfloat16's rounding 10% of a row, in transformers too.
+LINEAR_SHAPE |= {"initializer_range": 0.02}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 YARN |= {"original_max_position_embeddings": 512, "beta_fast": 32.0, "beta_slow": 1.0}
 # A model whose rotary embedding cannot be measured is still watched.
 BLIND_PROBE = "--worker-extension-cls=tests.support.blind_probe.Extension"
+
+
+PREFIX = (draw := random.Random(0)).choices(range(10, 500), k=200)
+PROMPTS = [PREFIX * (i < 2) + draw.choices(range(10, 500), k=1 + 30 * i) for i in range(5)]
 
 
 class Case(NamedTuple):
@@ -40,7 +47,7 @@ class Case(NamedTuple):
 CASES = {
     "hybrid": Case(
         hf.Qwen3NextConfig(
-            **SHAPE | LINEAR_SHAPE | {"num_hidden_layers": 4},
+            **SHAPE | LINEAR_SHAPE,
             layer_types=[LINEAR, LINEAR, LINEAR, FULL],
             num_experts=4,
             num_experts_per_tok=4,  # so that rounding cannot change the choice
@@ -51,7 +58,7 @@ CASES = {
     ),
     "dense-hybrid": Case(
         hf.Qwen3_5TextConfig(
-            **SHAPE | LINEAR_SHAPE | {"num_hidden_layers": 4},
+            **SHAPE | LINEAR_SHAPE,
             layer_types=[LINEAR, LINEAR, LINEAR, FULL],
         ),
         (3,),
@@ -134,9 +141,7 @@ def test_rows_and_spectra(name, device, tmp_path):
     )
     if name == "sliding":  # whose cache groups must still get room for one longest sequence
         capture = capture.model_copy(update={"shadow_bytes": 1})
-    prefix = (draw := random.Random(0)).choices(range(10, 500), k=200)
-    prompts = [prefix * (i < 2) + draw.choices(range(10, 500), k=1 + 30 * i) for i in range(5)]
-    outputs, shipped, layout, _ = run_load(config, capture, prefix, prompts, range(12, 17))
+    outputs, shipped, layout, _ = run_load(config, capture, PREFIX, PROMPTS, range(12, 17))
 
     assert outputs[0].num_cached_tokens > 0
     assert layout.rotary_measured == (BLIND_PROBE not in flags)
@@ -151,6 +156,18 @@ def test_rows_and_spectra(name, device, tmp_path):
         assert_rows(oracle, layout, rows, [*prompt, *generated[:-1]], exact)
         if exact and case.windows:
             assert_signals_match(oracle, layout, rows, prompt, generated)
+
+
+@pytest.mark.parametrize("name", ["hybrid", "dense-hybrid", "gemma4", "experts"])
+def test_transformers_own_bfloat16_leaves_half_of_the_gpus_tolerance(name, tmp_path):
+    """These magnify rounding most. So if one fails on a GPU, its rounding is not the cause."""
+    model = save_tiny_model(tmp_path, torch.bfloat16, CASES[name].config)
+    oracle, rounded = Oracle(model), Oracle(model)
+    for weight in rounded.model.parameters():
+        weight.data = weight.data.bfloat16()
+    for prompt, layer in product(PROMPTS, CASES[name].layers):
+        true, found = (torch.cat(each.qk(prompt, [layer])[layer][:2]) for each in (oracle, rounded))
+        assert 0.002 < ((found - true).norm(dim=-1) / true.norm(dim=-1)).max() < 0.05
 
 
 def assert_signals_match(oracle, layout, rows, prompt, generated):
