@@ -18,7 +18,7 @@ from analyzers.heads import Heads
 from pipelines.batch import tables
 from pipelines.batch.rerun import Rerun
 from pipelines.errors import UserError
-from pipelines.formats.profile import load_profile, shipped_profiles
+from pipelines.formats.profile import load_profile, shipped_profile
 from pipelines.formats.snapshot import Layout
 from pipelines.policy.clients import PolicyFile
 from pipelines.policy.report import LATEST_WINDOWS
@@ -29,6 +29,7 @@ from pipelines.recording.file import Header, RecordedSequence, Trailer, Unreadab
 from pipelines.recording.folder import Folder
 from pipelines.recording.writer import PartialFile, RecordingWriter
 from tests.pipelines.rig import as_json, new_report, segments_of
+from tests.support.models import SMOL
 from tests.support.oracle import exact_singular_values
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "recording-v1"
@@ -256,7 +257,7 @@ def test_the_tables_have_the_windows_that_a_long_report_omits(tmp_path):
 
 
 def test_what_cannot_be_judged_is_refused(tmp_path):
-    (profile,) = shipped_profiles()
+    profile = shipped_profile(SMOL)
     manifest, rule = profile.manifest, {**ALWAYS, "signal": "injection.score"}
     heads = Heads(manifest.layers, manifest.heads, (0,) * 9, manifest.dim, (1.0,) * 4)
     layout = Layout(model=manifest.model, dtype="float32", heads=heads)

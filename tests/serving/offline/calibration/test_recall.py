@@ -99,8 +99,8 @@ def as_version_1(profile):
 
 
 @pytest.mark.parametrize("signal", [SIGNAL, QUICK])
-def test_the_shipped_profile_is_guarded(signal):
-    (shipped,) = shipped_profiles()
+@pytest.mark.parametrize("shipped", shipped_profiles(), ids=lambda each: each.manifest.model)
+def test_a_shipped_profile_is_guarded(shipped, signal):
     recall = shipped.manifest.signals[signal].best_recall.get(0.05, 0)
     best = f"has caught {max(recall, shipped.recall(signal, 0.05)):.0%}"
     with pytest.raises(UserError, match=f"{signal} would catch .* {best}"):
