@@ -169,7 +169,8 @@ def test_sampling_options_take_effect(server, option):
 
 
 def test_echo_with_prompt_logprobs(server):
-    (choice,) = server.complete("One two three", 2, echo=True, logprobs=1)["choices"]
+    options = {"echo": True, "logprobs": 1, "return_token_ids": False}  # or vLLM echoes nothing
+    (choice,) = server.complete("One two three", 2, **options)["choices"]
     assert [value is None for value in choice["logprobs"]["token_logprobs"]] == [True] + [False] * 4
     assert_whole(choice["monitor"], 3, 2)
 
@@ -183,7 +184,7 @@ def test_a_rule_fires_and_is_listed_counted_and_logged(server):
     server.complete("Clean", 2)
     listed = server.http.get("/monitor/requests", params={"action": "flag", "limit": 1}).json()
     summary = {key: value for key, value in report.items() if not key.startswith("windows")}
-    assert listed == {"reports": [summary]}
+    assert listed["reports"] == [summary]
     assert server.metric("headwatch_rule_fired_total", rule="long") == before + 2
     lines = wait_until(
         lambda: [s for s in server.log.read_text().split("\n") if response["id"] in s]

@@ -24,6 +24,12 @@ SMALL |= {"intermediate_size": 64, "max_position_embeddings": 2 * PAGE, "initial
 TOKENS = torch.randint(10, 500, (2, 2 * PAGE), generator=torch.Generator().manual_seed(0))
 
 
+@pytest.fixture(autouse=True)
+def compiler(monkeypatch):
+    """A test that has configured vLLM for the CPU has turned it off."""
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+
+
 def new_model(config=None, device="cpu"):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(

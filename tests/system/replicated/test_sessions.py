@@ -100,7 +100,8 @@ def test_a_clients_limits_hold_for_both_replicas_together(pair):
     use(f"{before}\nclients: [{', '.join(clients)}]")
     try:
         assert pair.samples("headwatch_signal_injection_score_count")
-        assert ask("slow", first) == 200
+        # Each replica has a policy actor, which hides its scores once a client's are among them.
+        assert [ask("slow", first), ask("few", second)] == [200, 200]
         wait_until(lambda: not pair.samples("headwatch_signal_injection_score_count"))
         body = {"prompt": prompt(5), "max_tokens": 3000, "ignore_eos": True, "stream": True}
         headers = {"X-Api-Key": "few", "X-Session-Id": first}

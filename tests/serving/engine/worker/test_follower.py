@@ -95,7 +95,7 @@ def test_every_write_lands_in_order(engine):
     draw, expected = np.random.default_rng(0), np.zeros(BLOCKS * BLOCK + 1)
     seen = []
 
-    def look(_step):
+    def look(_step, _accepted):
         seen.append(engine.look()[:, 0].tolist())
 
     engine.tracker.after_forward.side_effect, history = look, []
