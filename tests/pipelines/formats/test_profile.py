@@ -149,3 +149,9 @@ def test_the_default_model_has_a_profile_under_any_name(tmp_path):
     (tmp_path / "model.safetensors").symlink_to(try_to_load_from_cache(SMOL, "model.safetensors"))
     assert shipped_profile(str(tmp_path)).hash == shipped.hash
     assert shipped_profile(GPT2) is None
+
+
+def test_the_larger_model_has_one_for_its_default_layers():
+    shipped = shipped_profile(name := "HuggingFaceTB/SmolLM2-360M-Instruct")
+    assert shipped.mismatch(name, (8, 16, 24, 31), range(15)) is None
+    assert 0 < shipped.threshold(SIGNAL, 0.01) < 1
