@@ -102,6 +102,8 @@ def _attend_exactly(
 ) -> Tensor:
     """The queries are the last positions. Those that share a key head read its keys once."""
     (count, length), wide = (q.shape[2], k.shape[2]), torch.promote_types(k.dtype, v.dtype)
+    if k.is_cpu:  # where this is several times as fast as half precision, even with the copies
+        wide = torch.promote_types(wide, torch.float32)
     if count > 1:
         causal = q.new_ones((count, length), dtype=torch.bool).tril(length - count)
         hidden = -torch.inf if mask is not None and mask.is_floating_point() else False
