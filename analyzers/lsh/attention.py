@@ -14,9 +14,9 @@ from analyzers.lsh.index import PAGE, Index
 
 MAX_HASHES = 250  # a count of collisions is a byte
 MAX_PAIRS = 2**22  # of queries and keys, handled at once
-# For a long context. More tables would take over a third of a cache like Llama's.
+# For a long context. Its index then takes just under a third of a cache like Llama's.
 TABLES, RATIO = 72, 0.05
-# With fewer keys, or fewer bytes of a layer's keys and values, exact attention is as fast.
+# With fewer keys, or fewer bytes of a layer's keys and values, exact attention can be faster.
 SHORTEST, LEAST_BYTES = 16_384, 80 * 2**20
 LEAST_BYTES_UNREPLAYED = 2**31  # on a GPU, where Python then takes longer than the kernels
 REFUSED = ("softcap", "s_aux", "position_bias")  # transformers' attention options that LSH lacks

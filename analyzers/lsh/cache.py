@@ -56,14 +56,10 @@ class LSHKVCache(Cache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """`generate` asks before each step, and outside of what it has compiled."""
-        if (
-            self.room
-            and query_length == 1
-            and not is_compiling()
-            and (length := self.get_seq_length())
-        ):
+        if self.room and query_length == 1 and not is_compiling():
+            length = self.get_seq_length()
             for layer in self.layers:
-                if layer.is_initialized:
+                if length and layer.is_initialized:
                     layer.prepare(length)
         return super().get_mask_sizes(query_length, layer_idx)
 

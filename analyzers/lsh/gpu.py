@@ -44,12 +44,8 @@ def decode(
         torch.full((), n, device=q.device) if isinstance(n, int) else n for n in (length, indexed)
     )
     group, pages, q = heads // key_heads, triton.cdiv(most, PAGE), q.detach().contiguous()
-    queries, tables, ratio, recent = (
-        batch * heads,
-        len(lookup.planes),
-        draw.ratio,
-        min(draw.recent, most),
-    )
+    queries, tables = batch * heads, len(lookup.planes)
+    ratio, recent = draw.ratio, min(draw.recent, most)
     block_dim, block_width, block_tables = map(triton.next_power_of_2, (dim, width, tables))
 
     hashed = q.new_empty((queries, tables), dtype=torch.int32)

@@ -88,10 +88,8 @@ class LSHLayer(DynamicLayer):
             return lsh.attend(self.index, q, keys, values, mask, scale).to(query.device)
         self.index.sort_pages(step.kernels_for(keys).sort)
         scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-        (k, v), visible = (
-            (each.room for each in self.stored),
-            None if mask is None else mask[:, 0, 0],
-        )
+        k, v = (stored.room for stored in self.stored)
+        visible = None if mask is None else mask[:, 0, 0]
         lookup, sizes = Lookup.of(self.index), (length, self.index.length)
         output = step.decode(lookup, lsh.draw, q[:, :, 0], k, v, visible, *sizes, scale)
         return output[:, :, None].to(query)

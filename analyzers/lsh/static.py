@@ -45,8 +45,6 @@ class Step(NamedTuple):
 class StaticLSHLayer(LSHLayer):
     """It takes steps from a call of `prepare` on. For anything else it is an `LSHLayer` again."""
 
-    is_compileable = True
-
     def __init__(self, lsh: LSHAttention | None, max_cache_len: int) -> None:
         super().__init__(lsh, None)
         self.max_cache_len = max_cache_len

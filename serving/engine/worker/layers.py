@@ -51,12 +51,8 @@ def find_watched(layers: dict[str, Any], numbers: tuple[int, ...]) -> list[Any]:
         if latent_of(layer) and not hasattr(layer, "W_UK_T"):
             backend = type(layer.impl).__name__
             raise UserError(f"{backend} packs the keys' matrices: give another --attention-backend")
-    if (
-        len(
-            {(each.num_heads, each.num_kv_heads, dim_of(each), latent_of(each)) for each in watched}
-        )
-        > 1
-    ):
+    kinds = {(each.num_heads, each.num_kv_heads, dim_of(each), latent_of(each)) for each in watched}
+    if len(kinds) > 1:
         raise UserError("the watched layers differ in their heads; give --layers that are alike")
     return watched
 
