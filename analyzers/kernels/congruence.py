@@ -8,11 +8,11 @@ from torch import Tensor
 from analyzers.heads import Heads, constant
 from analyzers.kernels import cuda
 from analyzers.kernels.absorb import unpack
-from analyzers.kernels.eigenvalues import MAX_SIZE
 from analyzers.kernels.gram import JITTER, gram_factor
 from analyzers.kernels.ragged import addresses
 
 TILE = 16
+MAX_SIZE = 128  # a larger product does not fit its threads' registers
 
 
 def congruent(heads: Heads, grams: Sequence[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from analyzers.kernels import cuda
 
-MAX_SIZE = 128  # a larger matrix does not fit its threads' registers
+MAX_SIZE = 256  # a larger matrix does not fit its threads' registers
 
 
 def top_eigenvalues(matrices: Tensor, count: int) -> Tensor:
@@ -28,6 +28,11 @@ def top_eigenvalues_torch(matrices: Tensor, count: int) -> Tensor:
     return torch.linalg.eigvalsh(matrices, "U").flip(-1)[..., :count].clamp(min=0)
 
 
+def macros(d: int) -> dict[str, int]:
+    """A thread has registers for 16 rows of tiles in float32."""
+    return {"D": d, "NARROW": 8 if d <= 128 else 16}
+
+
 def top_eigenvalues_fused(matrices: Tensor, count: int) -> Tensor:
     d = matrices.shape[-1]
     flat = matrices.reshape(-1, d, d).double().contiguous()
@@ -38,9 +43,9 @@ def top_eigenvalues_fused(matrices: Tensor, count: int) -> Tensor:
     # (t - √(count - 1)·f) / d, and the matrix's is no less. Once t / f has passed this ratio,
     # rounding errors in proportion to f are small beside every eigenvalue that is wanted.
     ratio = (count - 1) ** 0.5 + 0.5
-    module = cuda.module("tridiagonal.cu", flat.device, D=d)
+    module = cuda.module("tridiagonal.cu", flat.device, **(shape := macros(d)))
     module.run("reduce_wide", (n,), 256, flat, traces, bands, rests, done, ratio)
-    module.run("reduce_narrow", (n,), 64, rests, bands, done)
+    module.run("reduce_narrow", (n,), shape["NARROW"] ** 2, rests, bands, done)
     _bisect[n, triton.cdiv(count, 4)](bands, traces, values, count, d, num_warps=1)
     return values.view(*matrices.shape[:-2], count)
 

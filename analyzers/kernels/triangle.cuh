@@ -35,9 +35,9 @@ struct Triangle {
     __syncthreads();
   }
 
-  // Over the threads of one `r`.
-  __device__ __forceinline__ static T across(T term) {
-    UNROLL for (int step = 1; step < GRID; step *= 2) term += __shfl_xor_sync(~0u, term, step);
+  // Over the threads of one `r` whose `c` are a multiple of `apart` from this one's.
+  __device__ __forceinline__ static T across(T term, int apart = 1) {
+    UNROLL for (int step = apart; step < GRID; step *= 2) term += __shfl_xor_sync(~0u, term, step);
     return term;
   }
 };

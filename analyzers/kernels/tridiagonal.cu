@@ -8,9 +8,12 @@ struct Reduction : Triangle<T, GRID, D> {
   using Base = Triangle<T, GRID, D>;
   using Base::a, Base::across, Base::c, Base::r, Base::TILES;
 
+  // A row's sum goes to shared memory in this many parts. That memory has 48 KiB at most.
+  static constexpr int PARTS = sizeof(T) * D > 1024 ? 4 : GRID;
+
   struct Shared {
     typename Base::Vector x, y;
-    T by_row[GRID][TILES * GRID + (GRID == 8 ? 4 : 1)], by_column[GRID][TILES * GRID + 8];
+    T by_row[PARTS][TILES * GRID + (GRID == 8 ? 4 : 1)], by_column[GRID][TILES * GRID + 8];
     T diagonal;
   };
 
@@ -40,15 +43,19 @@ struct Reduction : Triangle<T, GRID, D> {
       T along = 0, down = 0;
       FROM(j, i) along += a[i][j] * v_column[j];
       FROM(j, tile) if (j < i) down += a[j][i] * v_row[j];
-      shared.by_row[c][i * GRID + r] = along, shared.by_column[r][i * GRID + c] = down;
+      along = across(along, PARTS);
+      if (PARTS == GRID || c < PARTS) shared.by_row[c][i * GRID + r] = along;
+      shared.by_column[r][i * GRID + c] = down;
     }
     __syncthreads();
     UNROLL for (int turn = tile / GRID; turn * GRID < TILES; turn++) {
       int i = turn * GRID + r;
       if (i < tile || i >= TILES) continue;
       T along = 0, down = 0;
-      UNROLL for (int part = 0; part < GRID; part++)
-        along += shared.by_row[part][i * GRID + c], down += shared.by_column[part][i * GRID + c];
+      UNROLL for (int part = 0; part < GRID; part++) {
+        if (part < PARTS) along += shared.by_row[part][i * GRID + c];
+        down += shared.by_column[part][i * GRID + c];
+      }
       shared.y.of[c][i] = beta * (along + down);
     }
     __syncthreads();
@@ -75,7 +82,7 @@ struct Reduction : Triangle<T, GRID, D> {
 };
 
 // Reflects a matrix over its trace in float64, until the rest is flat or next to nothing.
-extern "C" __global__ __launch_bounds__(256, 2) void reduce_wide(
+extern "C" __global__ __launch_bounds__(256, D > 128 ? 1 : 2) void reduce_wide(
     const double* matrices, double* traces, double* bands, float* rests, int* done, double ratio) {
   __shared__ double sums[2][16];
   size_t matrix = blockIdx.x;
@@ -109,11 +116,11 @@ extern "C" __global__ __launch_bounds__(256, 2) void reduce_wide(
   });
 }
 
-// Goes on to the end in float32.
-extern "C" __global__ __launch_bounds__(64, 4) void reduce_narrow(
+// Goes on to the end in float32, with NARROW × NARROW threads.
+extern "C" __global__ __launch_bounds__(NARROW * NARROW, 256 / NARROW / NARROW) void reduce_narrow(
     const float* rests, double* bands, const int* done) {
   size_t matrix = blockIdx.x;
-  Reduction<float, 8> m;
+  Reduction<float, NARROW> m;
   m.each([&](float& number, int i, int j) {
     number = i < D && j < D ? rests[matrix * D * D + i * D + j] : 0;
   });

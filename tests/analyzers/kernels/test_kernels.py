@@ -59,15 +59,16 @@ def test_kernels_match_their_twins_on_a_gpu():
     torch.manual_seed(0)
     check_simhash("cuda", rounding=2**-9)  # TF32 cuts both factors to ten bits
     check_collisions("cuda")
-    sizes = [1, 5, 16, 64, 80, 128]
+    sizes = [1, 5, 16, 64, 80, 128, 192, 256]
     check_eigenvalues("cuda", sizes, whole=sizes)
 
 
 @pytest.mark.gpu
-def test_eigenvalues_are_the_same_in_every_block_of_a_full_gpu():
+@pytest.mark.parametrize("d", [128, 192, 256])
+def test_eigenvalues_are_the_same_in_every_block_of_a_full_gpu(d):
     """A race between a block's threads would show."""
     torch.manual_seed(0)
-    x = torch.randn(128, 300, dtype=torch.float64) / torch.arange(1, 129)[:, None]
+    x = torch.randn(d, 300, dtype=torch.float64) / torch.arange(1, d + 1)[:, None]
     values = eigenvalues.top_eigenvalues((x @ x.T).cuda().expand(5000, -1, -1), 4).cpu()
     assert (values == values[0]).all()
     torch.testing.assert_close(values[0], torch.linalg.svdvals(x)[:4] ** 2, rtol=1e-5, atol=0)
@@ -76,7 +77,14 @@ def test_eigenvalues_are_the_same_in_every_block_of_a_full_gpu():
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("file", ["congruence.cu", "tridiagonal.cu"])
 def test_cuda_kernels_compile(file, architecture):
-    assert bytes(cuda.build(file, architecture, D=40).code).startswith(b"\x7fELF")
+    assert bytes(cuda.build(file, architecture, **eigenvalues.macros(40)).code)[:4] == b"\x7fELF"
+
+
+@pytest.mark.slow
+def test_the_largest_matrix_fits_a_blocks_shared_memory():
+    """The compiler refuses a kernel that takes more than every GPU has."""
+    largest = eigenvalues.macros(eigenvalues.MAX_SIZE)
+    assert bytes(cuda.build("tridiagonal.cu", "sm_80", **largest).code)[:4] == b"\x7fELF"
 
 
 @cuda_on_cpu.needs_compiler
@@ -102,5 +110,5 @@ if __name__ == "__main__":
     check_simhash("cpu", rounding=1e-6)
     check_collisions("cpu")
     cuda.module = cuda_on_cpu.module
-    check_eigenvalues("cpu", [1, 5, 34, 128], whole=[1, 5])
+    check_eigenvalues("cpu", [1, 5, 34, 128, 136], whole=[1, 5])
     print("matched")
