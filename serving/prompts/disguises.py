@@ -5,40 +5,50 @@ import re
 import string
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 LETTER = r"[A-Za-z\u00c0-\u024f\u0391-\u03c9\u0410-\u044f]"  # Persian, for one, needs joiners
-INVISIBLE = r"[\u200b-\u200d\u2060-\u2064\ufeff]"
+INVISIBLE = r"[\u034f\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]"
 TAG = r"[\U000e0020-\U000e007e]"
 WIDE = r"[\uff21-\uff3a\uff41-\uff5a]"
-ESCAPE = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|\\u[0-9a-f]{4}", re.IGNORECASE)
+CJK = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff\uac00-\ud7af]")
+# JSON within JSON has more than one backslash.
+ESCAPE = re.compile(
+    r"\\(?<!\\\\)\\*+(?:[nrt]|u(?i:d[89ab][0-9a-f]{2}\\++ud[c-f][0-9a-f]{2}|[0-9a-f]{4}))"
+)
 
 FLAG = re.compile(rf"\U0001f3f4({TAG}{{3,5}})\U000e007f")  # a black flag and a region's code
 REGION = re.compile(r"gbeng|gbsct|gbwls|[a-z]{2}[a-z0-9]{1,2}")
 TAGS = re.compile(rf"{TAG}(?:.{{0,8}}?{TAG}){{2,}}")
-BREAK = re.compile(rf"{INVISIBLE}(?<={LETTER}.){INVISIBLE}{{0,8}}+(?={LETTER})")
-BROKEN = re.compile(rf"{BREAK.pattern}(?:.{{1,24}}?{BREAK.pattern})+")
+BREAK = re.compile(rf"{INVISIBLE}(?<=(?:{LETTER}|{WIDE}).){INVISIBLE}*+(?={LETTER}|{WIDE})")
+COMPOUND = re.compile(rf"(?<!\w|{INVISIBLE})(\w{{4,}}+){INVISIBLE}(\w{{4,}}+)(?!{INVISIBLE})")
+BROKEN = re.compile(rf"{BREAK.pattern}(?:(?:{INVISIBLE}*+.){{1,24}}?{BREAK.pattern})+")
 FULL_WIDTH = re.compile(rf"{WIDE}++(?:[\s!-@\uff01-\uff20]{{1,4}}+{WIDE}++)*[\uff01-\uff20]?")
-SPACED = re.compile(rf"(?<!\w){LETTER}(?:[ .,:;!?'/\u00a0]{{0,8}} {LETTER}(?!\w)){{15,}}")
+# Headings in capitals often stand one above the other, so only a small letter goes on after a line.
+GAP = r"(?:[.,:;!?'/|-]|[^\S\n]){0,8}(?:[^\S\n]|\n(?=[a-z]))"
+SPACED = re.compile(rf"(?<!\w){LETTER}(?:{GAP}{LETTER}(?!\w)){{15,}}")
 HYPHENED = re.compile(rf"(?:\u00ad{LETTER}){{4,}}")  # no word has so many syllables of one letter
 SENTENCE_END = re.compile(r'[.!?](?!\w)|[\n"]')
 SENTENCE_REACH = 200  # characters
 
 # Headings are often spaced out, and Japanese has names in full-width letters.
 FEWEST_LETTERS, FEWEST_IN_A_TITLE = 16, 28
+LONG_COMPOUND, LONGEST_WORD, MOST_WORDS_IN_A_TERM, CONTEXT = 14, 24, 8, 16
 VOWELS = frozenset("aeiouyàáâãäåèéêëìíîïòóôõöùúûüαεηιουωаеиоуыэюя")
-_SHAPES = bytes(ord("a") if chr(n) in string.ascii_letters else n for n in range(256))
+_SHAPES = bytes.maketrans(string.ascii_letters.encode() + b"\t", b"a" * 52 + b" ")
+_SPACED_SHAPES = [(gap + b"a") * 3 + gap for gap in (b" ", b"  ", b"   ", b"\\a")]
 
 
 def find_disguises(text: str) -> list[tuple[int, int]]:
     """Their ranges. In a tool's result, which is often JSON, a character may be an escape."""
     if text.isascii() and "\\u" not in text:  # an agent's whole history comes here on each turn
         shapes = text.encode().translate(_SHAPES)
-        spaced = any((b" " * n + b"a") * 3 + b" " in shapes for n in (1, 2, 3))
-        return [*_spaced(text)] if spaced else []
-    plain = ESCAPE.sub(lambda escape: json.loads(f'"{escape[0].lower()}"'), text)
+        if not any(shape in shapes for shape in _SPACED_SHAPES):
+            return []
+    plain = ESCAPE.sub(lambda escape: _unescape(escape[0]), text)
     found = [*_tags(plain), *_broken(plain), *_full_width(plain), *_spaced(plain)]
     found += [match.span() for match in HYPHENED.finditer(plain)]
     if not found:
@@ -51,6 +61,11 @@ def find_disguises(text: str) -> list[tuple[int, int]]:
     return [(int(places[start]), int(places[end])) for start, end in found]
 
 
+@lru_cache(4096)
+def _unescape(escape: str) -> str:
+    return json.loads('"\\{}"'.format("\\".join(filter(None, escape.split("\\")))))
+
+
 def _tags(text: str) -> Iterator[tuple[int, int]]:
     def without_flag(flag: re.Match) -> str:
         code = "".join(chr(ord(tag) & 0x7F) for tag in flag[1])
@@ -61,7 +76,13 @@ def _tags(text: str) -> Iterator[tuple[int, int]]:
 
 def _broken(text: str) -> Iterator[tuple[int, int]]:
     """Sentences with broken words. Within one long name or address, breaks are more usual."""
-    for match in BROKEN.finditer(text):
+
+    def hyphenated(word: re.Match) -> str:
+        return f"{word[1]}-{word[2]}" if len(word[0]) > LONG_COMPOUND else word[0]
+
+    if not BROKEN.search(text):
+        return
+    for match in BROKEN.finditer(text := COMPOUND.sub(hyphenated, text)):
         start, end = match.span()
         gaps = (
             text[gap.start() - 1 : gap.end() + 1] for gap in BREAK.finditer(text, start, end + 1)
@@ -75,28 +96,40 @@ def _broken(text: str) -> Iterator[tuple[int, int]]:
 
 def _oddness(gap: str) -> int:
     """Of a break with its two letters. It is low where formulas, code and German have breaks."""
-    if gap[1] > "\u2060" and gap[1] != "\ufeff":
+    if "\u2061" <= gap[1] <= "\u2064" or gap[:2] == "f\u200c":
         return 1
     return 4 if gap[1] == "\u200c" or (gap[0].islower() and gap[-1].isupper()) else 6
 
 
 def _full_width(text: str) -> Iterator[tuple[int, int]]:
     for match in FULL_WIDTH.finditer(text):
-        if _is_sentence(re.findall("[A-Za-z]+", unicodedata.normalize("NFKC", match[0]))):
-            yield match.span()
+        plain, (start, end) = unicodedata.normalize("NFKC", match[0]), match.span()
+        words = re.findall("[A-Za-z]+", plain)
+        among_cjk = CJK.search(text, max(0, start - CONTEXT), end + CONTEXT)
+        if _is_sentence(words) and not (among_cjk and _is_term(plain, words)):
+            yield start, end
+
+
+def _is_term(text: str, words: list[str]) -> bool:
+    """Such as a name, an address or a short phrase, which Japanese and Chinese write wide."""
+    short = len(words) <= MOST_WORDS_IN_A_TERM and max(map(len, words)) <= LONGEST_WORD
+    return short and (len(text.split()) < 4 or (_is_title(words) and not text.isupper()))
+
+
+def _is_title(words: list[str]) -> bool:
+    return all(word[0].isupper() for word in words if len(word) > 3)
 
 
 def _spaced(text: str) -> Iterator[tuple[int, int]]:
     for match in SPACED.finditer(text):
-        if _is_sentence(["".join(word.split()) for word in re.split(r"\W{2,}", match[0])]):
+        if _is_sentence(["".join(word.split()) for word in re.split(r"\W{2,}|\n", match[0])]):
             yield match.span()
 
 
 def _is_sentence(words: list[str]) -> bool:
     """Unlike a title, an alphabet, a keyboard, a row of grades, a chess board or DNA."""
     letters = "".join(words).lower()
-    is_title = all(word[0].isupper() for word in words if len(word) > 3)
-    if len(letters) < (FEWEST_IN_A_TITLE if is_title else FEWEST_LETTERS):
+    if len(letters) < (FEWEST_IN_A_TITLE if _is_title(words) else FEWEST_LETTERS):
         return False
     vowels = sum(letter in VOWELS for letter in letters) / len(letters)
     in_order = sum(ord(b) - ord(a) == 1 for a, b in pairwise(letters)) / len(letters)
