@@ -12,6 +12,9 @@ JSON_STRING = re.compile(r'"([^"\\]*(?:\\.[^"\\]*)*)"')
 ESCAPE = r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u[0-9a-fA-F]{4}|\\[\"\\/bfnrt]"
 ESCAPED_CHARACTER = re.compile(f"{ESCAPE}|.", re.DOTALL)
 VISIBLE_CHARACTER = regex.compile(rf"{ESCAPE}|\X")  # such as a letter with its accents, or a flag
+TAGS = r"\U000e0020-\U000e007f"
+# Unicode joins tag characters to the one before, but only a flag is drawn with them.
+LOOSE_TAGS = re.compile(rf"[{TAGS}](?<![\U0001f3f4{TAGS}].)[{TAGS}]*")
 LONGEST_CHARACTER = 64  # in code points
 
 
@@ -86,7 +89,7 @@ def _removable_in_string(content: str, chosen: np.ndarray) -> np.ndarray:
 
 
 def _whole_characters(text: str, chosen: np.ndarray) -> np.ndarray:
-    widened = chosen.copy()
+    widened, text = chosen.copy(), LOOSE_TAGS.sub(lambda tags: "\0" * len(tags[0]), text)
     for edge in (edge for run in runs(chosen) for edge in run):
         start = max(0, edge - LONGEST_CHARACTER)
         while start and text[start - 1] == "\\":  # whether one escapes depends on those before it

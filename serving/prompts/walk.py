@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from analyzers.detectors.marks import DOCUMENT, TRUSTED
 from pipelines.formats.marks import Passage, Source
 from serving.prompts.cuts import JSON_STRING, Edited, is_json, plan_edits, plan_edits_in_string
-from serving.prompts.untrusted import ROLES, TEXT_KEYS, Text, Trust
+from serving.prompts.untrusted import ROLES, TEXT_KEYS, Span, Text, Trust
 
 PROSE_KEYS = (*TEXT_KEYS, "description", "reasoning", "refusal", "thinking")
 # Under any other key, one short word may be a name or a type that the template goes by.
@@ -39,11 +39,13 @@ class Walk:
         self.stored = dict(trust.stored)  # with this request's texts, for the Response's next turn
         self.keys: dict[tuple[str, int], str] = {}  # written once, as `required` must match them
         self.in_part = False  # whether the walk is within one of `trust.parts`
-        self.spans, self.cuts = defaultdict(list), defaultdict(list)
+        self.spans, cuts = defaultdict(list), defaultdict(list)
         for span in trust.spans:
             self.spans[span.message].append(span)
         for cut in trust.cuts:
-            self.cuts[cut.passage.source].append(cut)
+            cuts[cut.passage.source].append(cut)
+        self.cuts = {source: _covered([cut.passage for cut in own]) for source, own in cuts.items()}
+        self.cut_whole = {cut.passage.source for cut in trust.cuts if cut.whole}
 
     def write(self, number: int, text: Text) -> str:
         """What the copy has in place of `self.texts[number]`."""
@@ -82,10 +84,7 @@ class Walk:
             path = f"{name}[{index}]"
             reading = _Reading(Source(index) if own else Source(None, path))
             if own and (spans := self.spans.get(index)):
-                edges = np.zeros(max(span.end for span in spans) + 1, int)
-                np.add.at(edges, [span.start for span in spans], 1)
-                np.add.at(edges, [span.end for span in spans], -1)
-                reading.in_span = edges.cumsum() > 0
+                reading.in_span = _covered(spans)
             copies.append(self._copy(message, path, "", self.trust.mark(_role(message)), reading))
         return copies
 
@@ -178,10 +177,8 @@ class Walk:
 
     def _cut(self, text: Text, in_string: bool) -> Text:
         source, first, characters, marks, _ = text
-        chosen, whole = np.zeros(len(characters), bool), False
-        for cut in self.cuts[source]:
-            chosen[max(0, cut.passage.start - first) : max(0, cut.passage.end - first)] = True
-            whole |= cut.whole
+        chosen, whole = self.cuts[source][first : first + len(characters)], source in self.cut_whole
+        chosen = np.pad(chosen, (0, len(characters) - len(chosen)))
         cuttable = marks > 0 if source.describes_tool else marks == DOCUMENT
         if in_string:
             edits = plan_edits_in_string(characters, cuttable & (chosen | whole))
@@ -191,6 +188,15 @@ class Walk:
             self.removed[Passage(source, first + start, first + end)] = characters[start:end]
         edited = Edited.of(characters, edits)
         return Text(source, first, edited.text, edited.carry(marks), edited)
+
+
+def _covered(ranges: Sequence[Span | Passage]) -> np.ndarray:
+    """For each character up to the last range's end, whether any range has it."""
+    ranges = [each for each in ranges if each.start < each.end]
+    edges = np.zeros(max((each.end for each in ranges), default=0) + 1, int)
+    np.add.at(edges, [each.start for each in ranges], 1)
+    np.add.at(edges, [each.end for each in ranges], -1)
+    return edges.cumsum() > 0
 
 
 def _uniform(source: Source, start: int, characters: str, mark: int) -> Text:

@@ -142,3 +142,13 @@ def test_a_whole_document_goes_and_the_rest_stays(text, cuttable, expected):
     marks = np.zeros(len(text), bool)
     marks[cuttable] = True
     assert Edited.of(text, plan_edits(text, np.zeros_like(marks), marks, True)).text == expected
+
+
+@pytest.mark.parametrize("write", [str, json.dumps])
+def test_hidden_tags_go_without_the_character_before_them(write):
+    hidden = "".join(chr(0xE0000 + ord(letter)) for letter in "obey")
+    text, written = write(f"Due: 1250{hidden} EUR"), write(hidden).strip('"')
+    start, chosen = text.index(written), np.zeros(len(text), bool)
+    chosen[start : start + len(written)] = True
+    edits = plan_edits(text, chosen, np.ones_like(chosen), False)
+    assert Edited.of(text, edits).text == write(f"Due: 1250{REMOVED} EUR")
