@@ -24,10 +24,13 @@ COPIES, CLAUSES = 6, 8  # a loop that varies has so many copies, each of up to s
 TAIL = 2048  # the characters that are read
 
 CLAUSE = re.compile(r"[^.!?,\n0-9。！？，]+[.!?,\n0-9。！？，]*")  # a number ends one too
-WORD = re.compile(r"[^\W\d\u2e80-\ud7ff]+|\d+|\w|:\n")  # and each Chinese character
+# A path or an address is one word, and so is each Chinese character.
+WORD = re.compile(r"(?<![!-~])[!-~]*?[/@]\w[!-~]*|[^\W\d\u2e80-\ud7ff]+|\d+|\w|:\n")
+PUNCTUATED = re.compile(r"[.!?:](?![\w/])|[。！？：]")  # unlike the lines of a list
 CODE = re.compile(r"""[{}|=\t\\]|</|\w\(|[];],?\n|["'\])], ?\s?["'\[(]|\n  +["'\w]|\bimport """)
 LITERAL = re.compile(r"(?i)\b(\d\w*|true|false|null|none|nan|[a-z_]\w*:)|[][\s{}(),:.+-]")
-MARKUP = re.compile(r"<t[dr]\b|</(?!p>)[\w:-]+>\s*<|\n *- \w+: .*\n +\w+:")  # HTML, XML or YAML
+YAML = r"\n *- (\w+: .*\n +\w+:|[a-z]\w*: \S+\n)"
+MARKUP = re.compile(rf"<t[dr]\b|</(?!p>)[\w:-]+>\s*<|{YAML}")  # HTML, XML or YAML
 CELLS = re.compile(r"[|│].*[|│]|\w ?\| ?\w|[-─][+┼][-─]|\S\t|[,;](?!\d{3}\b)[\w,;$.+-]|& .*\\\\")
 LOOSE_CELLS = re.compile(r"[,;]\S|^\S+;$|\S   +\S|\S  \S.*  \S")  # unless the line is a sentence
 NUMBERS = re.compile(r"[][\d\s.,+-]*\d[.,]? +-?\d[][\d\s.,+-]*")
@@ -120,7 +123,7 @@ def _runs_on(token_ids: np.ndarray) -> bool:
 def _equal_rows(token_ids: np.ndarray, text: str) -> bool:
     """Whether what repeats is rows or cells, rather than words inside one cell."""
     unit = _unit(text[-TAIL:-8])  # the text may be a token ahead, or end in half a character
-    opened = _depth(text) > 0
+    opened = any(text.count(left) > text.count(right) for left, right in ("[]", "{}", "()"))
     if not opened and (token_ids[-FULL:] == token_ids[-1]).all():
         return False  # one token, whatever it looks like
     return _literals(unit, opened) or bool(MARKUP.search(unit * 2)) or _table(text)
@@ -137,9 +140,11 @@ def _unit(text: str) -> str:
 def _literals(unit: str, opened: bool) -> bool:
     """Whether it is values as in JSON: bracketed ones, or plain ones after an open bracket."""
     before, comma, after = unit.partition("," if "," in unit else "{")
-    unit = re.sub(r"\\.", "", comma + after + before)  # now no word is cut in two
-    for quote, start in product("\"'", (0, 1)):  # it may begin inside a string
-        outside = " ".join(unit.split(quote)[start::2])
+    unit = comma + after + before  # now no word is cut in two
+    # All of it may lie within a string, as when a tool call writes a file.
+    forms = {re.sub(r"\\.", "", each) for each in (unit, unit.replace('\\"', '"'))}
+    for form, quote, start in product(forms, "\"'", (0, 1)):  # it may begin inside a string
+        outside = " ".join(form.split(quote)[start::2])
         listed = "," in outside and (opened or any(end in outside for end in "]})"))
         objects = "}" in outside and ":" in outside
         if (listed or objects) and _depth(outside) == 0 and not LITERAL.sub("", outside):
@@ -190,11 +195,12 @@ def _varied_loop(text: str) -> int:
 def _alike(copies: list[str]) -> bool:
     """Neighbours share two thirds of their words, and one word, or one in eight, may be new."""
     seen: set[str] = set()
+    fewest = 2 if PUNCTUATED.search("".join(copies)) else 6  # "Item 7" is a list, "Item 7:" a loop
     for old, new in pairwise(set(WORD.findall(copy)) for copy in copies):
         shared = old & new
         if 3 * len(shared) < 2 * max(len(old), len(new)):
             return False
-        if sum(not word.isdigit() for word in shared) < 2:  # "Item 7" is a list, "Item 7:" a loop
+        if sum(not word.isdigit() for word in shared) < fewest:
             return False
         if seen and len(new - old - seen) > max(1, len(new) // 8):
             return False

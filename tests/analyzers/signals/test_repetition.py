@@ -233,8 +233,22 @@ def test_rows_that_differ_by_an_id_are_no_loop(stop, form):
         "Name   Age\n" + "Bob    30\n" * 40,
         "+---+---+\n| a | b |\n" * 30,
         "INSERT INTO t VALUES\n" + "(1, 'a b', NULL),\n" * 30,
+        "1) Save this:\n```json\n" + json.dumps(["pending"] * 40, indent=2),
+        json.dumps({"path": "a.json", "content": json.dumps([{"name": "x"}] * 20, indent=2)}),
+        "items:\n" + "  - name: widget\n" * 30,
     ],
-    ids=["one token", "strings", "wide", "spaced", "aligned", "ruled", "SQL"],
+    ids=[
+        "one token",
+        "strings",
+        "wide",
+        "spaced",
+        "aligned",
+        "ruled",
+        "SQL",
+        "1)",
+        "in a call",
+        "YAML",
+    ],
 )
 def test_odd_equal_rows_are_no_loop(stop, text):
     assert stop(text, with_text=False)
@@ -315,6 +329,36 @@ def test_a_varied_loop_scores_from_its_sixth_copy_until_it_ends():
 )
 def test_lists_and_code_are_no_loop(stop, text):
     assert stop(text) is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "src/app/features/orders/components/list/{word}.tsx",
+        "{word}@example.com",
+        "https://example.com/shop/en/products/{number}",
+        "- images/photo_{number:03}.jpg",
+        "sudo apt-get install -y {word}",
+        "- [ ] Read chapter {number}",
+        "2024年{number}月",
+        "第{number}章",
+    ],
+)
+def test_lines_that_are_no_sentences_are_a_list(stop, line):
+    lines = (line.format(number=n, word=word) for n, word in enumerate(made.WORDS * 2))
+    assert stop("\n".join(lines)) is None
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "Let me open src/part_{}.py again.",
+        "I will now try to run the tests for time {}\n",
+        "Let me try number {}.",
+    ],
+)
+def test_a_path_or_a_missing_stop_does_not_excuse_a_sentence(stop, sentence):
+    assert stop(made.counting_loop(Random(0), sentence))
 
 
 def test_an_indent_is_no_loop_until_it_is_absurd(tokenize):
