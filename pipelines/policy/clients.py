@@ -26,7 +26,8 @@ def check_name(name: str) -> str:
 def _digests(value: Any) -> Any:
     """A mistake may be the key itself, and so is never shown."""
     digests = [*map(fold, value)] if isinstance(value, list | tuple) else fold(str(value)).split()
-    if not (digests and all(re.fullmatch("[0-9a-f]{64}", str(each)) for each in digests)):
+    valid = all(re.fullmatch("[0-9a-f]{64}", str(each)) for each in digests)
+    if not (valid and (digests or isinstance(value, list | tuple))):  # `[]` revokes every key
         raise ValueError("must be the key's hash of 64 digits, as `headwatch new-key` prints it")
     return sorted({*digests})
 
@@ -51,8 +52,8 @@ class PolicyFile(Policy, frozen=True):
         """Runs before any default is resolved, as one can depend on a client's own mode."""
         if not (isinstance(data, dict) and "clients" in data):
             return data
-        if data["clients"] is None:  # read as no key at all, it would let everyone in
-            raise ValueError("clients: it is empty; for no clients write `clients: []`")
+        if data["clients"] is None:  # the last one was removed, which must let nobody in
+            return data | {"clients": []}
         if not isinstance(data["clients"], list):
             return data
         shared = {key: data[key] for key in data.keys() & Policy.model_fields}

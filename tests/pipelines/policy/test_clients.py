@@ -35,7 +35,7 @@ def test_a_client_inherits_keys_and_then_resolves_defaults():
 @pytest.mark.parametrize(
     ("clients", "cause"),
     [
-        ("", "write `clients: []`"),
+        ("[{name: a, key_sha256: ''}]", "client 1: key_sha256: must be the key's hash"),
         ("[{name: a}]", "client 1: key_sha256: Field required"),
         ("[{name: a, key_sha256: hw-secret}]", "client 1: key_sha256: must be the key's hash"),
         (f"[{{name: Default, key_sha256: {A}}}]", "that of --api-key"),
@@ -53,6 +53,13 @@ def test_a_mistake_is_named_and_no_key_is_shown(clients, cause):
     with pytest.raises(UserError) as error:
         parse(clients)
     assert (cause in str(error.value), "secret" in str(error.value)) == (True, False), error.value
+
+
+@pytest.mark.parametrize("clients", ["", "[]", "[{name: a, key_sha256: []}]"])
+def test_removing_the_last_key_lets_nobody_in(clients):
+    file = parse(clients)
+    stored = PolicyFile.model_validate(json.loads(file.model_dump_json(exclude_none=True)))
+    assert (file.clients is None, file.by_key, stored.hash) == (False, {}, file.hash)
 
 
 def test_a_clients_rule_must_fit_the_server():
