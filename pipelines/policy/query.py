@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from pipelines.policy.report import Action, Report, Status, Subject
 from pipelines.policy.rules import AnyCase, OneSpelling, fold
@@ -46,9 +46,11 @@ def position_of(subject: Subject) -> Position:
 
 def microseconds(time: Any) -> int:
     """Of Unix seconds or ISO 8601. A time without a zone is in UTC."""
-    text = re.sub(r"(:\d\d(?:\.\d+)?) (?=\d\d:?\d\d$)", r"\1+", str(time).strip())  # a URL's +
+    text = re.sub(r"([Tt ][\d:.]+) (?=\d\d(:?\d\d)?$)", r"\1+", str(time).strip())  # a URL's +
+    if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text, re.ASCII):
+        return round(min(max(float(text) * 1e6, -END_OF_TIME), END_OF_TIME))
     try:
-        moment = _DATETIME.validate_python(text)
+        moment = datetime.fromisoformat(text.upper())
     except ValueError:
         raise ValueError("give Unix seconds or ISO 8601, such as 2027-01-31T09:00Z") from None
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
@@ -60,7 +62,6 @@ def _check_cursor(text: str) -> str:
     return text
 
 
-_DATETIME = TypeAdapter(datetime)
 Time = Annotated[int, BeforeValidator(microseconds, json_schema_input_type=str)]
 Label = Annotated[
     Literal[0, 1, "none"], BeforeValidator(lambda text: LABELS.get(fold(text), fold(text)))

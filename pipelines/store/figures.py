@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import BigInteger, ColumnElement, Row, cast, func, literal, literal_column, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Row,
+    cast,
+    false,
+    func,
+    literal,
+    literal_column,
+    select,
+)
 
 from pipelines.policy.query import Period, SignalQuery
 from pipelines.store.database import Database
@@ -28,6 +38,7 @@ def overview(database: Database, period: Period) -> dict[str, Any]:
     step = span * math.ceil(least / span)
     since, until = int(since // step * step), math.ceil(until / step) * step
     chosen = [counts.c.seconds == span, counts.c.time >= since, counts.c.time < until]
+    chosen += [false()] if period.start >= min(period.end, now * 1e6) else []
     chosen += [] if period.client is None else [counts.c.client == period.client]
     kind, total = (counts.c.status, counts.c.action, counts.c.enforced), counts.c["count"]
     bucket = counts.c.time - counts.c.time % literal_column(str(step), BigInteger)

@@ -80,6 +80,8 @@ class Store:
 
     async def read(self, function: Callable[..., T], *args: Any) -> T:
         """Calls one of the functions that take the database first."""
+        if not self.database.salt:  # an actor that has just started is about to open it
+            await self.flush(READ_SECONDS)
         work = asyncio.wrap_future(self.readers.submit(function, self.database, *args))
         try:
             return await asyncio.wait_for(work, READ_SECONDS)

@@ -137,6 +137,8 @@ def test_the_overview_counts_each_report_once(url, seconds):
     assert by_status == {"checked": 60, "unchecked": 20, "cancelled": 20}
     assert overview["rules"] == [{"rule": "injection", "count": 40}, {"rule": "sure", "count": 20}]
     assert (overview["until"] - overview["since"]) / overview["step"] <= figures.MAX_BUCKETS + 1
+    for empty in (Period(since=now + 3600), Period(since=now - 60, until=now - 61)):
+        assert figures.overview(database, empty)["clients"] == []
 
 
 def test_the_sample_of_scores_is_even_and_has_only_those_of_the_same_weights(url, monkeypatch):

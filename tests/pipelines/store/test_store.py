@@ -2,19 +2,20 @@
 
 import asyncio
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
 from prometheus_client import REGISTRY
 
-from pipelines.policy.query import Query
-from pipelines.store import reading, store
+from pipelines.policy.query import Period, Query
+from pipelines.store import figures, reading, store
 from pipelines.store.address import StoreSettings
 from pipelines.store.database import Database, StoreError
 from pipelines.store.schema import facts
 from pipelines.store.store import Store
 from pipelines.store.writing import Unwritten
-from tests.support.stored import made_up, opened
+from tests.support.stored import made_up, opened, put
 
 
 @pytest.fixture(autouse=True)
@@ -132,6 +133,14 @@ def test_a_deleted_file_is_made_again(tmp_path):
         assert connection.execute("SELECT request FROM headwatch_reports").fetchall() == [
             ("later",)
         ]
+
+
+def test_a_read_right_after_the_start_finds_the_stored_reports(url):
+    async def run():
+        return await Store(StoreSettings(url)).read(figures.overview, Period())
+
+    put(opened(url), [made_up(created=time.time() - 5)])
+    assert [row["count"] for row in asyncio.run(run())["clients"]] == [1]
 
 
 def test_writers_that_start_together_share_a_store(url):
