@@ -1,7 +1,9 @@
 """`headwatch calibrate --store`: refits the thresholds on a server's own traffic."""
 
 import os
+import sys
 from argparse import Namespace
+from datetime import UTC, datetime
 
 from tqdm import tqdm
 
@@ -9,7 +11,7 @@ from pipelines.errors import UserError
 from pipelines.formats.profile import Profile, load_profile, shipped_profiles
 from pipelines.policy.query import microseconds
 from pipelines.store.database import Database
-from pipelines.store.figures import history
+from pipelines.store.figures import history, whole_since
 from serving.cli.arguments import GENERATED_ROWS, check_writable, read_settings
 from serving.cli.commands.profile_folder import profile_to_replace, save_profile
 from serving.offline.calibration import traffic
@@ -67,6 +69,12 @@ def _read(args: Namespace) -> dict[tuple[str, str], traffic.Traffic]:
     if database.file and not os.path.exists(database.file):
         raise UserError(f"there is no store {database.file}; give the URL that the server prints")
     database.open()
+    if (start := whole_since(database, since)) > since:
+        print(
+            f"Clean reports before {datetime.fromtimestamp(start // 10**6, UTC):%F %H:%M} UTC were "
+            "deleted for room, so harmless ones count from then on. For more, raise --store-bytes.",
+            file=sys.stderr,
+        )
     reports = history(database, since, traffic.MAX_REPORTS)
     return traffic.by_detector(tqdm(reports, "Reading", unit=" reports", delay=1, leave=False))
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analyzers.catalog import is_detector
 from analyzers.detectors import injection
 from pipelines.errors import UserError
 from pipelines.formats.profile import ATTACKS, HELD_OUT, Profile
@@ -103,8 +102,8 @@ def by_detector(history: Iterable[Scored]) -> dict[tuple[str, str], Traffic]:
     found: dict[tuple[str, str], Traffic] = defaultdict(Traffic)
     for response, name, previous, label, detectors, report in history:
         fired = {each["signal"] for each in report["fired"]}
-        # What kind of attack a report is: that of the detectors that fired, or else an injection.
-        blamed = {*filter(is_detector, fired)} or {injection.SIGNAL.name}
+        # What kind of attack a report is: that of the signals that fired, or else an injection.
+        blamed = fired or {injection.SIGNAL.name}
         for signal, (weights, rates) in detectors.items():
             counts = signal in blamed if label else label == 0 or report["status"] == "checked"
             if counts and signal in report["ranges"]:

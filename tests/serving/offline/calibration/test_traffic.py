@@ -105,6 +105,12 @@ def test_labelled_attacks_measure_recall_and_set_no_threshold(refit):
     )
 
 
+def test_a_labelled_loop_is_no_missed_injection(refit):
+    loop = report(0.01, 1)
+    loop.fired.append({"rule": "loop", "signal": "repetition.score", "action": "flag", "step": 64})
+    assert "the 1 labelled attacks" in refit([loop, report(0.999, 1)])[1]
+
+
 @pytest.mark.parametrize("harmless", [1.0, ALARM + 0.002], ids=["own attacks", "labelled ones"])
 def test_a_collapse_in_recall_is_refused(refit, harmless):
     attacks = [report(ALARM, 1) for _ in range(3)] * (harmless < 1)
