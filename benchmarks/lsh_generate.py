@@ -1,11 +1,12 @@
 """Whole tokens through `generate`, compiled and with a static cache: LSH against exact attention.
 
-    python benchmarks/lsh_generate.py MODEL [--length 98304] [--batches 1 4] [--json FILE]
+    python benchmarks/lsh_generate.py MODEL [--length 98304] [--batches 1 3] [--json FILE]
 
 Only the model's configuration is read. Its weights are random, and the context's keys and values
 are Gaussian, so there is no prefill and nothing is said of quality. The unmasked case also reads
 the cache's empty end, which is wrong but lets torch take its fastest kernel. The case with no
 attention is the limit. Each case takes a compilation, so `--cases` can choose among them.
+For the 8B shape, each sequence of that length takes 16 GiB with its index.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from harness.results import add_json_flag, finish, spread
+from harness.results import add_json_flag, finish, save, spread
 from harness.shape import DEVICE
 from random_weights import random_model
 from torch import Tensor
@@ -102,6 +103,7 @@ def main() -> None:
                 "", batch, case, spread(times, 1), f"{mean:.1f}", speed, "", sep=" | ", flush=True
             )
             gc.collect()
+            save(args, results)  # a larger batch may run out of memory
     finish(args, results)
 
 

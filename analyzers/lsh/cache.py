@@ -105,7 +105,7 @@ def lsh_attention_forward(
     if layer and options.get("sliding_window"):
         layer.lsh = None  # so that it is never indexed
     split = layer and key.device != query.device  # its keys stay where they are, sampled or not
-    exact = (fixed and not fixed.lookup) or (layer and not (layer.samples or split))
+    exact = (fixed and fixed.lookup is None) or (layer and not (layer.samples or split))
     if query.shape[2] > 1 or options.get("sliding_window") or exact:
         if layer:
             layer.note_mask(attention_mask)

@@ -33,13 +33,20 @@ def spread(values: list[float], decimals: int = 0) -> str:
     return "{} ({}–{})".format(*(f"{figure:,.{decimals}f}" for figure in figures))
 
 
-def finish(args: argparse.Namespace, results: object) -> None:
-    machine = {
+def machine() -> dict[str, object]:
+    return {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "cores": os.cpu_count(),
         **{name: version(name) for name in ("vllm", "ray", "torch")},
     }
-    print(*(f"{name} {value}" for name, value in machine.items() if value), sep=", ")
+
+
+def save(args: argparse.Namespace, results: object) -> None:
     if args.json:
-        whole = {"command": shlex.join(sys.argv), "machine": machine, "results": results}
+        whole = {"command": shlex.join(sys.argv), "machine": machine(), "results": results}
         args.json.write_bytes(orjson.dumps(whole, option=orjson.OPT_INDENT_2))
+
+
+def finish(args: argparse.Namespace, results: object) -> None:
+    print(*(f"{name} {value}" for name, value in machine().items() if value), sep=", ")
+    save(args, results)

@@ -52,6 +52,8 @@ def test_rows_are_those_of_the_accepted_tokens(method, device, tmp_path, monkeyp
         monkeypatch.syspath_prepend(interpreted.HERE)  # `spawn` passes this on, and not PYTHONPATH
         for name, value in interpreted.ENVIRONMENT.items():
             monkeypatch.setenv(name, value)
+    else:  # or vLLM measures the GPU's free memory, which other tests change
+        flags.append("--kv-cache-memory-bytes=200000000")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         done = pool.submit(speculate, model, [*flags, "--gpu-memory-utilization=0.05"], tmp_path)
         outputs, rows, layout, engine, counts = done.result()
