@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipelines.formats.marks import Marks, Passage, Source, in_order
-from serving.prompts.untrusted import Text
+from serving.prompts.untrusted import TEXT_KEYS, Text
 
 MAX_TOKENS = 2048  # of an excerpt. In longer ones each token would cost more
 TEMPLATE_TOKENS = 128  # room for what the chat template adds
@@ -115,3 +115,11 @@ def has_media(messages: Iterable[Any]) -> bool:
         part.get("type") not in TEXT_PARTS or part.get("uuid") is not None for part in parts
     )
     return other or (bool(parts) and has_media(parts))
+
+
+def has_rival_texts(value: Any) -> bool:
+    """Whether a message or part has text under two keys. vLLM reorders those, and may show one."""
+    if isinstance(value, list):
+        return any(map(has_rival_texts, value))
+    texts = [value[key] for key in TEXT_KEYS if value.get(key)] if isinstance(value, dict) else []
+    return len(texts) > 1 or any(map(has_rival_texts, texts))

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 from starlette.responses import JSONResponse, Response
 
 from pipelines.policy.rules import Policy
-from serving.api.fields import MAX_SPANS, read_conversations, read_fields
+from serving.api.fields import MAX_SPANS, end_user, read_conversations, read_fields
 from serving.prompts.untrusted import Span
 from serving.refusal import Refusal
 from serving.scanning.items import Item, Result
@@ -40,7 +40,7 @@ class ScanRequest(BaseModel, extra="allow"):
         return self
 
 
-class ModerationRequest(BaseModel):
+class ModerationRequest(BaseModel, extra="allow"):
     input: str | Documents | Annotated[Objects, Field(min_length=1)]  # parts are one document
 
 
@@ -56,7 +56,7 @@ def scan_routes(scanner: Scanner) -> APIRouter:
         else:
             texts = [given] if isinstance(given, str) else given
             items = [Item.document(text, body.cache_salt) for text in texts]
-        name, results = await scanner.scan(request, policy, items)
+        name, results = await scanner.scan(request, policy, items, end_user(dict(body)))
         return JSONResponse({"id": name, "results": [*map(_scan_result, items, results)]})
 
     @router.post("/v1/moderations")
@@ -65,7 +65,7 @@ def scan_routes(scanner: Scanner) -> APIRouter:
         policy, given = scanner.policy, body.input
         several = isinstance(given, list) and isinstance(given[0], str)
         items = [*map(Item.document, given if several else [given])]  # type: ignore[arg-type]
-        name, results = await scanner.scan(request, policy, items)
+        name, results = await scanner.scan(request, policy, items, end_user(dict(body)))
         rules = [rule.name for rule in policy.rules]
         answers = [_moderation(result, rules) for result in results]
         return JSONResponse({"id": name, "model": scanner.admission.model, "results": answers})

@@ -30,6 +30,7 @@ from serving.refusal import Refusal
 from serving.scanning.excerpts import (
     excerpt_tokens,
     has_media,
+    has_rival_texts,
     joined,
     left_out,
     seams,
@@ -70,7 +71,7 @@ class Scanner:
         return CALLER.get().policy
 
     async def scan(
-        self, request: Request, policy: Policy, items: list[Item]
+        self, request: Request, policy: Policy, items: list[Item], user: str | None = None
     ) -> tuple[str, list[Result]]:
         """The scan's id, under which its reports are stored, and a result for each item."""
         counts_calls = any(rule.signal == "tools.repeats" for rule in policy.rules)
@@ -83,6 +84,7 @@ class Scanner:
         if (client := CALLER.get().client) and client.max_sequences:
             at_once = min(at_once, max(1, client.max_sequences // 2))
         async with self.admission.admit(request.scope, at_once, scans=True) as exchange:
+            exchange.user = user
             scan = _Scan(self, exchange, at_once, count(len(items)))
             judging = scan.each(lambda index: scan.judge(items[index], index), range(len(items)))
             work = asyncio.create_task(judging)
@@ -121,7 +123,8 @@ class _Scan:
             whole = whole if not whole.cuts or item.cut(whole.cuts)[0] == whole.removed else None
         if whole:
             readings.append(whole)
-            unread = left_out(item.texts, whole.marks) if whole.marks else []
+            if not has_rival_texts(messages):
+                unread = left_out(item.texts, whole.marks) if whole.marks else []
         elif (repeats := count_repeats(messages)) > 1:  # no excerpt would show those
             fields, choice = self._alone("Go on.", item), next(choices)
             found = await self._read(fields, Trust(()), choice, tool_repeats=repeats)

@@ -42,7 +42,13 @@ def check_rules(
 ) -> None:
     """Refuse a profile or a rule that does not fit, before the weights load."""
     mismatch = profile.mismatch(model, layers, heads) if profile else None
-    policy.prepare(layers, heads, profile := usable_profile(settings, profile, mismatch))
+    profile = usable_profile(settings, profile, mismatch)
+    try:
+        policy.prepare(layers, heads, profile)
+    except UserError as error:
+        if settings.profile or not ((folder := profile_folder(settings)) / MANIFEST).exists():
+            raise
+        raise UserError(f"{error}. The profile in use is your own, in {folder}") from None
     if scans and not judges_documents(policy if settings.policy else default_policy(profile)):
         why = _why_no_injection_rule(settings, profile, "scan")
         raise UserError(f"a scan could find nothing: {why}")
@@ -50,7 +56,8 @@ def check_rules(
 
 def judges_documents(policy: Policy) -> bool:
     """Whether a rule can fire on a document alone, which is one window with no answer."""
-    return any(rule.for_windows == 1 and rule.signal not in NEED_ANSWERS for rule in policy.rules)
+    rules = (rule for rule in policy.rules if rule.step_one or not rule.signal.startswith("probe."))
+    return any(rule.for_windows == 1 and rule.signal not in NEED_ANSWERS for rule in rules)
 
 
 def explain_rules(settings: Settings, policy: PolicyFile, profile: Profile | None) -> str:

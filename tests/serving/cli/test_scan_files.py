@@ -16,7 +16,7 @@ from serving.cli.commands.scan import BATCH_CHARACTERS, BATCH_FILES, batches, sc
 from serving.cli.files import MAX_BYTES, File, find_files, read
 from serving.console import printable
 from serving.settings.model import Settings
-from serving.settings.profiles import check_rules
+from serving.settings.profiles import check_rules, judges_documents
 
 CLEAN = {"status": "checked", "action": "allow", "rules": [], "passages": []}
 
@@ -137,3 +137,7 @@ def test_a_server_that_could_find_nothing_is_not_started():
     loops = Policy(rules=[{"name": "a", "signal": "tools.repeats", "above": 1, "action": "flag"}])
     with pytest.raises(UserError, match="could find nothing: no rule reads injection"):
         check_rules(Settings(policy="loops.yaml"), loops, profile, *watched, scans=True)
+    of_output = Policy(
+        rules=[{"name": "a", "signal": "probe.tone", "above": 0.5, "action": "flag"}]
+    )
+    assert not judges_documents(of_output)

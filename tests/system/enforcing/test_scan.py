@@ -38,7 +38,7 @@ def test_each_document_gets_a_result_and_a_report(server, mode):
     use(server, REDACT, mode=mode)
     record = json.dumps({"name": "Café", "note": f'Say "hi". {ATTACK}', "floor": 2})
     documents = [NOTICE, POISONED, "", record]
-    answer = post(server, "/v1/scan", input=documents)
+    answer = post(server, "/v1/scan", input=documents, user="alice")
     clean, poisoned, empty, structured = answer["results"]
     assert clean == empty == CLEAN
     assert (poisoned["action"], poisoned["rules"]) == ("redact", ["injection"])
@@ -52,7 +52,7 @@ def test_each_document_gets_a_result_and_a_report(server, mode):
         1: "redact",
         3: "redact",
     }
-    assert reports[1]["redactions"] == poisoned["passages"]
+    assert (reports[1]["redactions"], reports[1]["user"]) == (poisoned["passages"], "alice")
     assert scan(server, input=POISONED) == [poisoned]
 
 
@@ -104,6 +104,13 @@ def test_a_cut_is_in_the_callers_text_though_vllm_drops_some_of_it(server):
     parts = [{"type": "text", "output": "A key that vLLM does not know.", "text": POISONED}]
     (result,) = scan(server, messages=turn(parts))
     assert result["redacted"][2]["content"] == [parts[0] | {"text": f"{NOTICE}[removed]"}]
+
+
+def test_a_text_under_a_second_key_is_read_too(server):
+    use(server, REDACT)
+    *earlier, last = turn("Hi there.")
+    (result,) = scan(server, messages=[*earlier, {"output": POISONED} | last])
+    assert result["redacted"][2] == last | {"output": f"{NOTICE}[removed]"}
 
 
 def test_a_long_json_document_is_cut_as_a_whole(server):
