@@ -59,7 +59,7 @@ def launch(settings: Settings, scans: bool = False) -> Iterator[Any]:
         if settings.record and not address:
             check_folder(settings.record)
         export_protocol()
-        if settings.store and not address:
+        if not address:
             _check_store(settings)
         with progress(f"Checking {settings.model}"), quiet():  # the replica's vLLM logs it again
             import torch
