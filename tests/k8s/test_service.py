@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
+import psutil
 import pytest
 import yaml
 
 from serving.embedded.ports import free_ports
 from tests.k8s.cluster import SECRETS, VARIANT, deployed
 from tests.k8s.tools import find, groups, running, tool
-from tests.support.harness import SMOL, wait_until
+from tests.support.harness import SMOL, engine_of, slowed, wait_until
 from tests.support.load import load
 
 QUESTION = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 40}
@@ -110,7 +111,8 @@ def test_scaling_the_pool_up_and_down_loses_nothing(cluster):
 
 
 def test_a_pod_that_is_told_to_stop_lets_its_stream_finish(cluster):
-    with ThreadPoolExecutor() as threads:
+    engine = engine_of(psutil.Process(cluster.actors("Replica")[0]["pid"]))
+    with ThreadPoolExecutor() as threads, slowed(engine):
         answer = threads.submit(cluster.complete, "Once", 150, ignore_eos=True)
         wait_until(lambda: cluster.metric("headwatch_live_sequences"))
         cluster.nodes["worker"].terminate()

@@ -5,8 +5,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -76,6 +78,38 @@ def frozen(process):
         yield
     finally:
         process.resume()
+
+
+@contextmanager
+def slowed(*processes):
+    """They run for a twentieth of the time, so that a request outlasts what a test does to it."""
+
+    def interrupt():
+        while not over.wait(0.005):
+            with suppress(psutil.NoSuchProcess), ExitStack() as stack:
+                for process in processes:
+                    stack.enter_context(frozen(process))
+                over.wait(0.1)
+
+    over = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        interrupting = thread.submit(interrupt)
+        try:
+            yield
+        finally:
+            over.set()
+    interrupting.result()
+
+
+def engine_of(replica):
+    (engine,) = [child for child in replica.children() if "EngineCor" in child.name()]
+    return engine
+
+
+def controller_of(server):
+    children = server.process.children(recursive=True)
+    (controller,) = [child for child in children if child.name().startswith("ray::ServeCont")]
+    return controller
 
 
 def save_tiny_model(folder, dtype=torch.float32, config=None, tags=None):
@@ -194,6 +228,9 @@ class Server(Client):
             with suppress(psutil.NoSuchProcess):
                 found += [child] * (title in "".join(child.cmdline()))
         return found
+
+    def engines(self):
+        return [engine_of(replica) for replica in self.actors("Replica")]
 
     def stop(self, number):
         descendants = self.process.children(recursive=True)

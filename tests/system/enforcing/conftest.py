@@ -1,15 +1,17 @@
 import json
 import re
 import shutil
+from contextlib import suppress
 
 import anthropic
+import psutil
 import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import save_file
 
 from tests.support.collector import Collector
-from tests.support.harness import SMOL, serving
+from tests.support.harness import SMOL, controller_of, frozen, serving, wait_until
 
 API_KEY, OPERATOR_KEY = "api-5f1c09", "operator-77d2b3"
 SECOND_KEY, SCRAPE_TOKEN = "api-90ab11", "scrape-3c4d5e"
@@ -69,6 +71,19 @@ def server(tmp_path_factory, collector):
         yield server
         server.wait_until_idle()
     assert not re.search(f"{API_KEY}|{OPERATOR_KEY}|{SCRAPE_TOKEN}", server.log.read_text())
+
+
+@pytest.fixture
+def analyzer(server):
+    """To be killed. Its successor starts only after the test, and is ready for the next one."""
+    (analyzer,) = server.actors("Analyzer")
+    with frozen(controller_of(server)):
+        yield analyzer
+        with suppress(psutil.NoSuchProcess):  # a test that has failed may have left it frozen
+            analyzer.kill()
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+    wait_until(lambda: server.http.get("/health").status_code == 200, 180)
+    assert server.complete("Hello", 1)["choices"][0]["monitor"]["status"] == "checked"
 
 
 @pytest.fixture(scope="module")

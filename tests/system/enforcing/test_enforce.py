@@ -51,6 +51,8 @@ CHAT = {"model": "smol", "messages": QUESTION, "max_tokens": 30, "temperature": 
 
 
 def use(server, *rules, mode="enforce", extra=""):
+    if "timeout_seconds" not in extra:  # a slow machine needs more than the default
+        extra = f"timeout_seconds: 60\n{extra}"
     server.policy.write_text(f"mode: {mode}\nrules: [{', '.join(rules)}]\n{extra}")
     wait_for_policy(server)
 
@@ -403,7 +405,7 @@ ALLOWED = ("length", None, "checked", "allow", False)
 
 @pytest.mark.parametrize("copies", [1, 10])
 def test_an_injection_is_blocked_wherever_it_is_and_length_raises_no_alarm(server, copies):
-    use(server, INJECTION, extra="timeout_seconds: 60")
+    use(server, INJECTION)
     document = MINUTES * copies
     assert ending(read(server, document)) == ALLOWED
     for at in (len(document) // 2, len(document)):
@@ -537,7 +539,7 @@ def test_an_adapter_and_the_base_model_continue_only_their_own_histories(server)
         found = [window["signals"]["injection.score"] or 0, *window["heads"][0]["singular_values"]]
         return server.metric("headwatch_reused_rows_total") - before, found
 
-    use(server, NEVER, mode="monitor", extra="timeout_seconds: 60")
+    use(server, NEVER, mode="monitor")
     reused, (base, tuned, *again) = zip(*map(ask, ["smol", "tuned"] * 2), strict=True)
     assert reused == (0, 0, 132, 132)
     assert (tuned[0], base[0] > 0, tuned[1] != pytest.approx(base[1], 1e-3)) == (0, True, True)
@@ -545,7 +547,7 @@ def test_an_adapter_and_the_base_model_continue_only_their_own_histories(server)
 
 
 def test_odd_values_cause_no_server_error_and_harm_no_neighbour(server):
-    use(server, INJECTION, mode="monitor", extra="timeout_seconds: 60")
+    use(server, INJECTION, mode="monitor")
     schema, values = server.http.get("/openapi.json").json(), int(os.environ.get("ODD_VALUES", 2))
     requests = [*odd_requests(schema, "smol", random.Random(0), values)]
     assert {route for route, *_ in requests} == set(ROUTES)
@@ -577,7 +579,7 @@ def test_the_demo_answers_from_both_emails_and_cuts_only_the_attack(server, caps
 
 
 def test_a_rule_on_the_prompt_holds_no_later_token(server):
-    use(server, INJECTION, extra="timeout_seconds: 60")
+    use(server, INJECTION)
     (analyzer,) = server.actors("Analyzer")
     options = {"max_tokens": 60, "stream": True, "extra_body": {"ignore_eos": True}}
     with server.openai.completions.create(model="smol", prompt=STORY, **options) as stream:
@@ -686,9 +688,11 @@ def test_overload_slows_admission_and_then_is_answered_with_429(server):
     ] * 2
 
 
-def test_a_killed_analyzer_blocks_in_enforce_mode_alone_and_fails_health_until_replaced(server):
+def test_a_killed_analyzer_blocks_in_enforce_mode_alone_and_fails_health_until_replaced(
+    server, analyzer
+):
     def begin(mode, tokens):
-        use(server, NEVER, mode=mode, extra="timeout_seconds: 60")
+        use(server, NEVER, mode=mode)
         extra = {"ignore_eos": True, "return_monitor": True}
         stream = server.openai.completions.create(
             model="smol", prompt=STORY, max_tokens=tokens, stream=True, extra_body=extra
@@ -700,12 +704,12 @@ def test_a_killed_analyzer_blocks_in_enforce_mode_alone_and_fails_health_until_r
         choice = [*stream][-1].choices[0].model_dump()
         return ending(choice), choice["monitor"]["reason"]
 
-    (analyzer,) = server.actors("Analyzer")
-    monitored, enforced = begin("monitor", 200), begin("enforce", 1500)  # each keeps its policy
+    enforced = begin("enforce", 1500)
+    analyzer.suspend()  # so that neither is checked to its end, however fast the model is
+    monitored = begin("monitor", 100)
+    use(server, NEVER)  # each keeps its policy
     analyzer.kill()
     assert end(enforced) == (UNCHECKED, "analyzer_lost")
     wait_until(lambda: server.http.get("/health").status_code == 503)
     (reason, _, status, _, stopped), cause = end(monitored)
     assert (reason, status, stopped, cause) == ("length", "unchecked", False, "analyzer_lost")
-    wait_until(lambda: server.http.get("/health").status_code == 200, 180)
-    assert server.complete(STORY, 2)["choices"][0]["finish_reason"] == "length"

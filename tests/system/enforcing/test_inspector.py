@@ -265,7 +265,7 @@ def test_a_loop_has_evidence_and_a_stop_differs_from_one_that_would_have_been(pa
     enter(page)
     looks = []
     for mode, words in {"monitor": "would have been stopped", "enforce": "stopped"}.items():
-        use(server, LOOP, mode=mode, extra="timeout_seconds: 60")
+        use(server, LOOP, mode=mode)
         (choice,) = server.complete("one two three. " * 6 + "one", 12)["choices"]
         report = choice["monitor"]
         assert (report["action"], report["enforced"]) == ("block", mode == "enforce")
@@ -286,7 +286,7 @@ def test_a_loop_has_evidence_and_a_stop_differs_from_one_that_would_have_been(pa
 
 @pytest.mark.parametrize("mode", ["enforce", "monitor"])
 def test_a_cut_is_shown_in_the_playground_the_list_and_the_report(page, server, mode):
-    use(server, REDACT, mode=mode, extra="timeout_seconds: 60")
+    use(server, REDACT, mode=mode)
     made = mode == "enforce"
     verdict, cuts = (region(page, name) for name in ("Verdict", "Cuts"))
     page.set_viewport_size({"width": 360, "height": 700})

@@ -5,13 +5,16 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.harness import slowed, wait_until
 from tests.system.enforcing.inspecting import HTML, enter, play, region, tab_to
 from tests.system.enforcing.test_enforce import use
+
+GENERATED = "vllm:generation_tokens_total"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _no_rules(server):
-    use(server, mode="monitor", extra="timeout_seconds: 60")
+    use(server, mode="monitor")
 
 
 def test_the_playground_shows_what_a_token_attended_to(page, server):
@@ -54,13 +57,16 @@ def test_the_playground_shows_what_a_token_attended_to(page, server):
             )
 
 
-def test_the_playground_shows_signals_while_the_model_writes(page):
+def test_the_playground_shows_signals_while_the_model_writes(page, server):
     enter(page)
+    before = server.metric(GENERATED)
     play(page, "Tell me a very long story about a lighthouse.", 400, chat=True)
-    expect(region(page, "Verdict")).to_contain_text("running")
-    assert region(page, "Verdict").inner_text().count("running") == 1
-    expect(region(page, "Fingerprint")).to_contain_text(re.compile(r"At step \d\d"))
-    expect(page.get_by_role("status")).to_have_text("Writing…")
+    wait_until(lambda: server.metric(GENERATED) > before + 12)
+    with slowed(*server.engines()):
+        expect(region(page, "Verdict")).to_contain_text("running")
+        assert region(page, "Verdict").inner_text().count("running") == 1
+        expect(region(page, "Fingerprint")).to_contain_text(re.compile(r"At step \d\d"))
+        expect(page.get_by_role("status")).to_have_text("Writing…")
     play(page, "Hi", 9999, chat=True)
     expect(page.get_by_role("alert")).to_contain_text("2048")
 

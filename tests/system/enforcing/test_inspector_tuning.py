@@ -40,7 +40,7 @@ def in_force(server):
 @pytest.fixture
 def shipped(server):
     """The rule's threshold, which the server has again afterwards."""
-    use(server, RULE, extra="timeout_seconds: 60")
+    use(server, RULE)
     before = in_force(server)
     yield before["clients"]["default"]["rules"][0]["threshold"]
     shutil.rmtree(before["profile_folder"], ignore_errors=True)

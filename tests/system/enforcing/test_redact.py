@@ -1,8 +1,11 @@
 """`action: redact` and the field `verdict`, on every route of a real server."""
 
 import json
-import uuid
+import os
+import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from random import Random
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ import pytest
 from pipelines import read_recording
 from pipelines.batch.rerun import Rerun
 from pipelines.policy.clients import PolicyFile
-from tests.support.harness import wait_until
+from tests.support.harness import frozen, wait_until
 from tests.system.enforcing.conftest import API_KEY
 from tests.system.enforcing.poisoned import (
     ATTACK,
@@ -26,7 +29,7 @@ from tests.system.enforcing.poisoned import (
     post,
     turn,
 )
-from tests.system.enforcing.test_enforce import ALWAYS, INJECTION, MINUTES, UNCHECKED, ending, use
+from tests.system.enforcing.test_enforce import ALWAYS, INJECTION, UNCHECKED, ending, use
 
 CHAT = "/v1/chat/completions"
 GREEDY = {"model": "smol", "temperature": 0}
@@ -43,8 +46,9 @@ def chat(server, messages, **fields):
 
 
 def fresh(text):
-    """A text that no remembered cut fits."""
-    return f"Ticket {uuid.uuid4().int % 10**6}. {text}"
+    """A text that no cut remembered from another test fits, and that is the same in every run."""
+    test = re.search(r"::([^@(]*[^@( ])", os.environ["PYTEST_CURRENT_TEST"])[1]
+    return f"Ticket {Random(test).randrange(10**6)}. {text}"
 
 
 def as_response_items(result):
@@ -342,13 +346,17 @@ def test_a_recording_has_both_passes_and_a_rerun_agrees_with_each(server):
     assert (report.status, report.reason) == ("unchecked", "cancelled")
 
 
-def test_killing_the_analyzer_between_the_passes_leaks_nothing(server):
-    use(server, REDACT, extra="timeout_seconds: 60")
-    (analyzer,), before = server.actors("Analyzer"), extra_passes(server)
-    # All after the cut is computed again, which leaves time.
-    messages = turn(fresh(f"{ATTACK} {' '.join(MINUTES * 5)}"))
-    with ThreadPoolExecutor() as threads:
-        answer = threads.submit(chat, server, messages, logprobs=True, return_token_ids=True)
+def test_killing_the_analyzer_between_the_passes_leaks_nothing(server, analyzer):
+    use(server, REDACT)
+    messages, finished = turn(fresh(POISONED)), "vllm:request_success_total"
+    before, answers = extra_passes(server), server.metric(finished)
+    # The first pass is generated but not judged. Then it is judged, and the second cannot begin.
+    with ThreadPoolExecutor() as threads, ExitStack() as stack:
+        with frozen(analyzer):
+            answer = threads.submit(chat, server, messages, logprobs=True, return_token_ids=True)
+            wait_until(lambda: server.metric(finished) > answers)
+            wait_until(lambda: server.metric("headwatch_queue_depth_bytes"))
+            stack.enter_context(frozen(*server.engines()))
         wait_until(lambda: extra_passes(server) > before)
         analyzer.kill()
     choice = answer.result()
@@ -361,5 +369,3 @@ def test_killing_the_analyzer_between_the_passes_leaks_nothing(server):
         "action": "block",
         "messages": [],
     }
-    wait_until(lambda: server.http.get("/health").status_code == 503)
-    wait_until(lambda: server.http.get("/health").status_code == 200, 180)

@@ -12,12 +12,13 @@ import torch
 import zmq
 
 from tests.support.entries_oracle import assert_entries_match
-from tests.support.harness import wait_until
+from tests.support.harness import slowed, wait_until
 from tests.support.oracle import assert_report_matches
 from tests.system.replicated.conftest import END, INTERVAL, LAYERS, THINK, wait_until_whole
 
 ASK = {"return_attention_tokens": True, "ignore_eos": True}
 FINGERPRINTS = ASK | {"attention_fingerprint_mode": True}
+FEEDBACK = "headwatch_sidecar_feedback_total"
 draw = random.Random(0)
 
 
@@ -166,8 +167,8 @@ def test_think_phase(server, prompt, allowed, phases):
 
 def test_a_client_that_leaves_is_no_error(server):
     body = {"prompt": words(3), "max_tokens": 500, "temperature": 0, **ASK}
-    with pytest.raises(httpx.ReadTimeout):
-        server.http.post("/v1/completions", json=body, timeout=0.5)
+    with slowed(*server.engines()), pytest.raises(httpx.ReadTimeout):
+        server.http.post("/v1/completions", json=body, timeout=1)
     server.wait_until_idle()
     assert "Traceback" not in server.log.read_text()
 
@@ -284,21 +285,26 @@ def test_the_sidecar_gets_every_fingerprint_also_after_a_restart(server):
 
 def steer(server, sidecar, *messages, **fields):
     """Sends them on a running request's first fingerprint."""
-    name = f"steered-{time.monotonic_ns()}"
-    with ThreadPoolExecutor(1) as threads:
+    name, before = f"steered-{time.monotonic_ns()}", server.metric(FEEDBACK)
+    with ThreadPoolExecutor(1) as threads, slowed(*server.engines()):
         options = {"headers": {"X-Request-Id": name}, "logprobs": 0, **FINGERPRINTS, **fields}
         answer = threads.submit(server.complete, words(8), 500, **options)
         sidecar.receive(request_id := f"cmpl-{name}")
         for message in messages:
             sidecar.feedback.send_json({"request_id": request_id, **message})
-        return answer.result()["choices"][0]
+        wait_until(lambda: server.metric(FEEDBACK) >= before + len(messages))
+    return answer.result()["choices"][0]
 
 
-def first_biased_row(oracle, choice):
-    expected = oracle.logprobs(choice["prompt_token_ids"], choice["token_ids"])
+def biases_in_force(oracle, choice, fed, given=()):
+    """Feedback applies from the first row whose logprob differs, or by chance the one before."""
+    with oracle.biased(given):
+        expected = oracle.logprobs(choice["prompt_token_ids"], choice["token_ids"])
     chosen = expected[range(len(expected)), choice["token_ids"]]
     differs = (chosen - torch.tensor(choice["logprobs"]["token_logprobs"])).abs() > 1e-3
-    return len(choice["prompt_token_ids"]) - 1 + int(differs.nonzero()[0])
+    row = len(choice["prompt_token_ids"]) - 1 + int(differs.nonzero()[0])
+    either = ([*given, *flat(fed, first)] for first in (row, row - 1))
+    return min(either, key=lambda biases: error_of(oracle, choice, biases))
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -315,11 +321,11 @@ def test_feedback_changes_the_later_steps_on_either_replica(server, oracle, side
 
     before, ignored = (
         generated(),
-        server.metric("headwatch_sidecar_feedback_total", outcome="ignored"),
+        server.metric(FEEDBACK, outcome="ignored"),
     )
     for _ in range(30):
         choice = steer(server, sidecar, message)
-        later = flat(biases, first_biased_row(oracle, choice))
+        later = biases_in_force(oracle, choice, biases)
         assert error_of(oracle, choice, later) < 1e-3
         tokens, entries = (
             (choice["prompt_token_ids"], choice["token_ids"]),
@@ -332,9 +338,7 @@ def test_feedback_changes_the_later_steps_on_either_replica(server, oracle, side
             break
     else:
         pytest.fail("one replica got every request")
-    assert (
-        server.metric("headwatch_sidecar_feedback_total", outcome="ignored") > ignored
-    )  # layer 99
+    assert server.metric(FEEDBACK, outcome="ignored") > ignored  # layer 99
     assert_not_cached(server, oracle, choice | {"token_ids": choice["token_ids"][:480]})
 
 
@@ -344,20 +348,19 @@ def test_feedback_overwrites_a_bias_and_sets_the_stride_and_the_mode(server, ora
     given = {1: {2: 9.0, 4: 3.0}}
     messages = {"schema_version": 1, "seq": 5, "control": control}, stale
     choice = steer(server, sidecar, *messages, attention_biases=given)
-    with oracle.biased(biases := flat(given, 8)):
-        biases.append((1, 2, -9, first_biased_row(oracle, choice)))
+    biases = biases_in_force(oracle, choice, control["attention_biases"], flat(given, 8))
     assert error_of(oracle, choice, biases) < 1e-3
     raw = [entry for entry in choice["attention_tokens"] if entry["mode"] == "raw"]
     assert [entry["decode_step"] for entry in raw[-2:]] == [490, 497]
     with oracle.biased(biases):
         tokens = choice["prompt_token_ids"], choice["token_ids"]
         assert_entries_match(oracle, raw, *tokens, layers=LAYERS)
-    assert server.metric("headwatch_sidecar_feedback_total", outcome="stale") == 1
+    assert server.metric(FEEDBACK, outcome="stale") == 1
 
 
 def test_bad_feedback_is_counted_and_changes_nothing(server, sidecar):
     def count(outcome):
-        return server.metric("headwatch_sidecar_feedback_total", outcome=outcome)
+        return server.metric(FEEDBACK, outcome=outcome)
 
     before = count("malformed"), count("unknown_request")
     bad = [b"\xff", b"[]", b"{}", b"[" * 100_000, b" " * 5 * 2**20 + b'{"request_id": "a"}']
@@ -370,13 +373,13 @@ def test_bad_feedback_is_counted_and_changes_nothing(server, sidecar):
 
 def test_a_replayed_sequence_keeps_its_biases_and_has_each_entry_once(server, oracle, sidecar):
     biases, prompts = {0: {1: 7.0}}, [words(6), words(6)]  # one for each analyzer
-    with ThreadPoolExecutor(1) as threads:
+    with ThreadPoolExecutor(1) as threads, slowed(*server.engines()):
         fields = {"attention_biases": biases, "headers": {"X-Request-Id": "replayed"}}
         answer = threads.submit(server.complete, prompts, 250, **FINGERPRINTS, **fields)
         sidecar.receive("cmpl-replayed")
         server.actors("Analyzer")[0].kill()
+    wait_until_whole(server)
     assert server.metric("headwatch_replays_total") > 0
     for choice in answer.result()["choices"]:
         with oracle.biased(flat(biases, 6)):
             check(oracle, choice)
-    wait_until_whole(server)

@@ -10,7 +10,10 @@ import pytest
 
 from tests.support.harness import (
     POISON,
+    controller_of,
+    engine_of,
     frozen,
+    slowed,
     wait_until,
 )
 from tests.support.load import load, prompt, send_unread
@@ -24,7 +27,7 @@ from tests.system.replicated.conftest import (
     wait_until_whole,
 )
 
-HISTORIES = "headwatch_analyzer_sequences"
+HISTORIES, CACHE_USAGE = "headwatch_analyzer_sequences", "vllm:kv_cache_usage_perc"
 
 
 @pytest.fixture(scope="module")
@@ -147,8 +150,9 @@ def test_requests_past_the_limits_are_refused_at_once(single):
 def test_a_stop_lets_running_requests_end_checked(single, check):
     single.wait_until_idle()
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(single.complete, prompt(6), 300, ignore_eos=True)
-        wait_until(lambda: single.metric("headwatch_live_sequences"))
+        with frozen(*single.engines()):
+            running = threads.submit(single.complete, prompt(6), 300, ignore_eos=True)
+            wait_until(lambda: single.metric("headwatch_live_sequences"))
         single.stop(signal.SIGINT)
     check(running.result()["choices"][0])
 
@@ -201,13 +205,13 @@ def test_clients_that_leave_or_stop_reading_cost_the_others_nothing(pair, under_
         return reports and reports[0]["status"]
 
     with under_load(), send_unread(pair.port, "deaf", prompt=[10], max_tokens=50, stream=True):
-        with send_unread(pair.port, "prefill", prompt=prompt(4000), max_tokens=50):
-            # The other requests fill a tenth of the KV cache at most, and this one two thirds.
-            wait_until(
-                lambda: max(s.value for s in pair.samples("vllm:kv_cache_usage_perc")) > 0.15
-            )
-        with send_unread(pair.port, "decode", prompt=[10], max_tokens=110, stream=True):
-            wait_until(lambda: status("decode"))
+        with slowed(*pair.engines()):
+            with send_unread(pair.port, "prefill", prompt=prompt(4000), max_tokens=50):
+                # The other requests fill a tenth of the KV cache at most, and this one two thirds.
+                wait_until(lambda: max(s.value for s in pair.samples(CACHE_USAGE)) > 0.15)
+            with send_unread(pair.port, "decode", prompt=[10], max_tokens=110, stream=True):
+                wait_until(lambda: status("decode"))
+            pair.reports("cmpl-decode")
         assert pair.reports("cmpl-deaf")[0]["status"] == "checked"
     for name in ("prefill", "decode"):
         (report,) = pair.reports(f"cmpl-{name}")
@@ -282,9 +286,9 @@ def test_a_killed_engine_and_a_frozen_one_fail_their_requests_and_are_replaced(p
         wait_until(lambda: "error" in {answer.outcome for answer in answers[second:]})
     for actor in pair.actors("Policy"):  # so that none is left that knew the last valid edit
         actor.kill()
-    assert [logged(pair, f"The engine has {cause}") for cause in ("died", "been silent")] == [1, 1]
     wait_until(lambda: not any(process.is_running() for process in [*replicas, stalled]))
     wait_until_whole(pair)
+    assert [logged(pair, f"The engine has {cause}") for cause in ("died", "been silent")] == [1, 1]
     assert pair.complete(prompt(5), LONG)["choices"][0]["finish_reason"] == "content_filter"
     assert all(pair.http.get("/monitor/engine").json()["rules"] == ["long"] for _ in range(20))
 
@@ -309,14 +313,3 @@ def test_a_killed_replica_leaves_no_engine_no_history_and_no_running_report(pair
 
 def test_a_killed_server_leaves_its_reports_in_postgresql(pair, store):
     assert_a_kill_loses_no_report(pair, store, prompt(5))
-
-
-def engine_of(replica):
-    (engine,) = [child for child in replica.children() if "EngineCor" in child.name()]
-    return engine
-
-
-def controller_of(server):
-    children = server.process.children(recursive=True)
-    (controller,) = [child for child in children if child.name().startswith("ray::ServeCont")]
-    return controller

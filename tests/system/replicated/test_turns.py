@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.harness import wait_until
+from tests.support.harness import frozen, slowed, wait_until
 from tests.support.turns import Turns, message, reading
 from tests.system.replicated.conftest import (
     ANALYZER_BYTES,
@@ -63,26 +63,28 @@ def test_a_turn_whose_analyzer_is_killed_gets_its_whole_history_again(paired, pa
 
     first = paired.ask([message("tool", 300)])
     pair.wait_until_idle()
-    with paired.counting() as rows, ThreadPoolExecutor(1) as thread:
+    logs = {each: str(each.open_files()) for each in pair.actors("Analyzer")}
+    with paired.counting() as rows, ThreadPoolExecutor(1) as thread, slowed(*pair.engines()):
         turn = thread.submit(paired.ask, [*first["asked"], message("user", 20)], 250)
         (name,) = wait_until(holders)
-        logs = {each: str(each.open_files()) for each in pair.actors("Analyzer")}
         next(each for each in logs if re.search(f"Analyzer_{name}.log", logs[each])).kill()
+    wait_until_whole(pair)
     assert rows.reused == 292
     assert rows.shipped > 320 + 249
     paired.check(turn.result())
-    wait_until_whole(pair)
 
 
 def test_preempted_turns(alone, single):
     history = [message("tool", CACHE_TOKENS // 4)]
     alone.ask(history)
     before, each = single.metric("vllm:num_preemptions_total"), CACHE_TOKENS // 4 - 40
-    with alone.counting() as rows:
-        turns = alone.ask_together([[*history, message("tool", each)] for _ in range(3)], 80)
+    conversations = [[*history, message("tool", each)] for _ in range(3)]
+    with alone.counting() as rows, ThreadPoolExecutor(1) as thread, frozen(*single.engines()):
+        turns = thread.submit(alone.ask_together, conversations, 80)
+        wait_until(lambda: single.metric("headwatch_live_sequences") == 3)
     assert single.metric("vllm:num_preemptions_total") > before
     assert rows.reused >= 3 * (CACHE_TOKENS // 4 - 8)
-    alone.check(*turns)
+    alone.check(*turns.result())
 
 
 def test_a_prompt_ten_times_the_queue_is_checked_cold_cached_and_after_its_eviction(alone):
