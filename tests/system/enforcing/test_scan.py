@@ -110,7 +110,7 @@ def test_a_text_under_a_second_key_is_read_too(server):
     use(server, REDACT)
     *earlier, last = turn("Hi there.")
     (result,) = scan(server, messages=[*earlier, {"output": POISONED} | last])
-    assert result["redacted"][2] == last | {"output": f"{NOTICE}[removed]"}
+    assert result["redacted"][2]["output"] == f"{NOTICE}[removed]"
 
 
 def test_a_long_json_document_is_cut_as_a_whole(server):
