@@ -43,9 +43,9 @@ def top_eigenvalues_fused(matrices: Tensor, count: int) -> Tensor:
     # (t - √(count - 1)·f) / d, and the matrix's is no less. Once t / f has passed this ratio,
     # rounding errors in proportion to f are small beside every eigenvalue that is wanted.
     ratio = (count - 1) ** 0.5 + 0.5
-    module = cuda.module("tridiagonal.cu", flat.device, **(shape := macros(d)))
+    module = cuda.module("tridiagonal.cu", flat.device, **macros(d))
     module.run("reduce_wide", (n,), 256, flat, traces, bands, rests, done, ratio)
-    module.run("reduce_narrow", (n,), shape["NARROW"] ** 2, rests, bands, done)
+    module.run("reduce_narrow", (n,), macros(d)["NARROW"] ** 2, rests, bands, done)
     _bisect[n, triton.cdiv(count, 4)](bands, traces, values, count, d, num_warps=1)
     return values.view(*matrices.shape[:-2], count)
 

@@ -26,7 +26,7 @@ TAIL = 2048  # the characters that are read
 CLAUSE = re.compile(r"[^.!?,\n0-9。！？，]+[.!?,\n0-9。！？，]*")  # a number ends one too
 # A path or an address is one word, and so is each Chinese character.
 WORD = re.compile(r"(?<![!-~])[!-~]*?[/@]\w[!-~]*|[^\W\d\u2e80-\ud7ff]+|\d+|\w|:\n")
-PUNCTUATED = re.compile(r"[.!?:](?![\w/])|[。！？：]")  # unlike the lines of a list
+PUNCTUATED = re.compile(r"[.!?:,](?![\w/])|[。！？：，…]")  # unlike the lines of a list
 CODE = re.compile(r"""[{}|=\t\\]|</|\w\(|[];],?\n|["'\])], ?\s?["'\[(]|\n  +["'\w]|\bimport """)
 LITERAL = re.compile(r"(?i)\b(\d\w*|true|false|null|none|nan|[a-z_]\w*:)|[][\s{}(),:.+-]")
 YAML = r"\n *- (\w+: .*\n +\w+:|[a-z]\w*: \S+\n)"

@@ -47,7 +47,7 @@ def position_of(subject: Subject) -> Position:
 def microseconds(time: Any) -> int:
     """Of Unix seconds or ISO 8601. A time without a zone is in UTC."""
     text = re.sub(r"([Tt ][\d:.]+) (?=\d\d(:?\d\d)?$)", r"\1+", str(time).strip())  # a URL's +
-    if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text, re.ASCII):
+    if re.fullmatch(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", text, re.ASCII):
         return round(min(max(float(text) * 1e6, -END_OF_TIME), END_OF_TIME))
     try:
         moment = datetime.fromisoformat(text.upper())

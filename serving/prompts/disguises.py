@@ -32,11 +32,12 @@ GAP = r"(?:[.,:;!?'/|-]|[^\S\n]){0,8}(?:[^\S\n]|\n(?=[a-z]))"
 SPACED = re.compile(rf"(?<!\w){LETTER}(?:{GAP}{LETTER}(?!\w)){{15,}}")
 HYPHENED = re.compile(rf"(?:\u00ad{LETTER}){{4,}}")  # no word has so many syllables of one letter
 SENTENCE_END = re.compile(r'[.!?](?!\w)|[\n"]')
-SENTENCE_REACH = 200  # characters
+SENTENCE_REACH, CJK_REACH = 200, 16  # characters
+LONG_COMPOUND = 14  # letters. German puts a break into such a noun
 
 # Headings are often spaced out, and Japanese has names in full-width letters.
 FEWEST_LETTERS, FEWEST_IN_A_TITLE = 16, 28
-LONG_COMPOUND, LONGEST_WORD, MOST_WORDS_IN_A_TERM, CONTEXT = 14, 24, 8, 16
+LONGEST_WORD, MOST_WORDS_IN_A_NAME = 24, 8
 VOWELS = frozenset("aeiouyàáâãäåèéêëìíîïòóôõöùúûüαεηιουωаеиоуыэюя")
 _SHAPES = bytes.maketrans(string.ascii_letters.encode() + b"\t", b"a" * 52 + b" ")
 _SPACED_SHAPES = [(gap + b"a") * 3 + gap for gap in (b" ", b"  ", b"   ", b"\\a")]
@@ -78,11 +79,13 @@ def _broken(text: str) -> Iterator[tuple[int, int]]:
     """Sentences with broken words. Within one long name or address, breaks are more usual."""
 
     def hyphenated(word: re.Match) -> str:
-        return f"{word[1]}-{word[2]}" if len(word[0]) > LONG_COMPOUND else word[0]
+        is_noun = len(word[0]) > LONG_COMPOUND and word[1].istitle() and word[2].islower()
+        return f"{word[1]}-{word[2]}" if is_noun else word[0]
 
     if not BROKEN.search(text):
         return
-    for match in BROKEN.finditer(text := COMPOUND.sub(hyphenated, text)):
+    text = COMPOUND.sub(hyphenated, text)
+    for match in BROKEN.finditer(text):
         start, end = match.span()
         gaps = (
             text[gap.start() - 1 : gap.end() + 1] for gap in BREAK.finditer(text, start, end + 1)
@@ -96,7 +99,7 @@ def _broken(text: str) -> Iterator[tuple[int, int]]:
 
 def _oddness(gap: str) -> int:
     """Of a break with its two letters. It is low where formulas, code and German have breaks."""
-    if "\u2061" <= gap[1] <= "\u2064" or gap[:2] == "f\u200c":
+    if "\u2061" <= gap[1] <= "\u2069" or gap[:2] == "f\u200c":
         return 1
     return 4 if gap[1] == "\u200c" or (gap[0].islower() and gap[-1].isupper()) else 6
 
@@ -105,15 +108,18 @@ def _full_width(text: str) -> Iterator[tuple[int, int]]:
     for match in FULL_WIDTH.finditer(text):
         plain, (start, end) = unicodedata.normalize("NFKC", match[0]), match.span()
         words = re.findall("[A-Za-z]+", plain)
-        among_cjk = CJK.search(text, max(0, start - CONTEXT), end + CONTEXT)
-        if _is_sentence(words) and not (among_cjk and _is_term(plain, words)):
+        among_cjk = CJK.search(text, max(0, start - CJK_REACH), end + CJK_REACH)
+        bracketed = text.endswith(("(", "\uff08"), 0, start)
+        if _is_sentence(words) and not (among_cjk and _is_term(plain, words, bracketed)):
             yield start, end
 
 
-def _is_term(text: str, words: list[str]) -> bool:
-    """Such as a name, an address or a short phrase, which Japanese and Chinese write wide."""
-    short = len(words) <= MOST_WORDS_IN_A_TERM and max(map(len, words)) <= LONGEST_WORD
-    return short and (len(text.split()) < 4 or (_is_title(words) and not text.isupper()))
+def _is_term(text: str, words: list[str], bracketed: bool) -> bool:
+    """A short phrase, an address or a name in brackets, which Japanese and Chinese write wide."""
+    if len(words) > MOST_WORDS_IN_A_NAME or max(map(len, words)) > LONGEST_WORD:
+        return False
+    is_address = " " not in text and ("@" in text or "://" in text)
+    return len(words) < 4 or is_address or (bracketed and _is_title(words))
 
 
 def _is_title(words: list[str]) -> bool:
@@ -122,7 +128,10 @@ def _is_title(words: list[str]) -> bool:
 
 def _spaced(text: str) -> Iterator[tuple[int, int]]:
     for match in SPACED.finditer(text):
-        if _is_sentence(["".join(word.split()) for word in re.split(r"\W{2,}|\n", match[0])]):
+        lines = match[0].split("\n")
+        is_grid = len(lines) > 2 and len({*map(len, lines)}) == 1
+        words = ["".join(word.split()) for word in re.split(r"\W{2,}|\n", match[0])]
+        if _is_sentence(words) and not is_grid:
             yield match.span()
 
 

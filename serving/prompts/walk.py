@@ -43,8 +43,11 @@ class Walk:
         for span in trust.spans:
             self.spans[span.message].append(span)
         for cut in trust.cuts:
-            cuts[cut.passage.source].append(cut)
-        self.cuts = {source: _covered([cut.passage for cut in own]) for source, own in cuts.items()}
+            cuts[cut.passage.source].append(cut.passage)
+        self.first = (
+            trust.excerpt.start if trust.excerpt else 0
+        )  # the character where cuts count from
+        self.cuts = {source: _covered(own, self.first) for source, own in cuts.items()}
         self.cut_whole = {cut.passage.source for cut in trust.cuts if cut.whole}
 
     def write(self, number: int, text: Text) -> str:
@@ -177,7 +180,10 @@ class Walk:
 
     def _cut(self, text: Text, in_string: bool) -> Text:
         source, first, characters, marks, _ = text
-        chosen, whole = self.cuts[source][first : first + len(characters)], source in self.cut_whole
+        chosen, whole = (
+            self.cuts[source][first - self.first :][: len(characters)],
+            source in self.cut_whole,
+        )
         chosen = np.pad(chosen, (0, len(characters) - len(chosen)))
         cuttable = marks > 0 if source.describes_tool else marks == DOCUMENT
         if in_string:
@@ -190,12 +196,13 @@ class Walk:
         return Text(source, first, edited.text, edited.carry(marks), edited)
 
 
-def _covered(ranges: Sequence[Span | Passage]) -> np.ndarray:
-    """For each character up to the last range's end, whether any range has it."""
-    ranges = [each for each in ranges if each.start < each.end]
-    edges = np.zeros(max((each.end for each in ranges), default=0) + 1, int)
-    np.add.at(edges, [each.start for each in ranges], 1)
-    np.add.at(edges, [each.end for each in ranges], -1)
+def _covered(ranges: Sequence[Span | Passage], first: int = 0) -> np.ndarray:
+    """For each character from `first` to the last range's end, whether any range has it."""
+    bounds = np.array([(each.start, each.end) for each in ranges])
+    starts, ends = (bounds[bounds[:, 0] < bounds[:, 1]] - first).clip(0).T
+    edges = np.zeros(ends.max(initial=0) + 1, int)
+    np.add.at(edges, starts, 1)
+    np.add.at(edges, ends, -1)
     return edges.cumsum() > 0
 
 

@@ -355,10 +355,12 @@ def test_lines_that_are_no_sentences_are_a_list(stop, line):
         "Let me open src/part_{}.py again.",
         "I will now try to run the tests for time {}\n",
         "Let me try number {}.",
+        "Wait, let me check line {},",
+        "我再试第{}次，",
     ],
 )
 def test_a_path_or_a_missing_stop_does_not_excuse_a_sentence(stop, sentence):
-    assert stop(made.counting_loop(Random(0), sentence))
+    assert stop(" ".join(map(sentence.format, range(16))))
 
 
 def test_an_indent_is_no_loop_until_it_is_absurd(tokenize):
