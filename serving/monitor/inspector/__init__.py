@@ -1,4 +1,7 @@
-"""The inspector's static files. All data comes from the `/monitor` routes, which need the key."""
+"""The inspector's static files. All data comes from the `/monitor` routes, which need the key.
+
+`app.js` shows one of `pages/`, which are made of `parts/` and `plots/`. They run in the browser.
+"""
 
 from collections.abc import Callable
 from importlib.resources import files
@@ -9,8 +12,8 @@ from starlette.responses import FileResponse, RedirectResponse, Response
 
 HERE = Path(__file__).parent
 PLOTLY = Path(str(files("plotly")), "package_data", "plotly.min.js")
-FILES = {f"/monitor/static/{file.name}": file for file in [*HERE.glob("*.[cj]*s"), PLOTLY]}
-FILES["/monitor/"] = HERE / "index.html"
+FILES = {f"/monitor/static/{file.relative_to(HERE)}": file for file in HERE.rglob("*.[cj]*s")}
+FILES |= {"/monitor/": HERE / "index.html", f"/monitor/static/{PLOTLY.name}": PLOTLY}
 PAGES = {*FILES, "/monitor"}
 HEADERS = {
     # Plotly styles its plots inline, and draws a heat map into an image.

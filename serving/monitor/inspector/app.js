@@ -3,13 +3,13 @@
 import { readAddress } from "./address.js";
 import { call, hasKey, setKey } from "./api.js";
 import { fill, h, labelled, section } from "./dom.js";
-import { showList } from "./list.js";
+import { showList } from "./pages/list.js";
 import { poll, showProblem } from "./live.js";
-import { showOverview } from "./overview.js";
-import { showPlayground } from "./playground.js";
-import { inForce, showPolicy } from "./policy.js";
-import { showReport } from "./report.js";
-import { showTuning } from "./tuning.js";
+import { showOverview } from "./pages/overview.js";
+import { showPlayground } from "./pages/playground.js";
+import { inForce, showPolicy } from "./pages/policy.js";
+import { showReport } from "./pages/report.js";
+import { showTuning } from "./pages/tuning.js";
 
 const VIEWS = new Map(
   Object.entries({ overview: showOverview, requests: showList, report: showReport, tuning: showTuning, policy: showPolicy, playground: showPlayground }),

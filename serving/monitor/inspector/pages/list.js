@@ -1,13 +1,13 @@
 // The list of requests, one row a choice: found by an id, or filtered and in pages.
 
-import { address, amend, reportAddress } from "./address.js";
-import { read } from "./api.js";
-import { controls, fill, h, labelled, link, note, table, warning } from "./dom.js";
-import { ANY, choice, named, periodFilter, periodOf, textFilter } from "./filters.js";
-import { time } from "./format.js";
-import { labelButtons } from "./label.js";
-import { inUse, poll, restartable } from "./live.js";
-import { actionWord, causes, verdict } from "./verdict.js";
+import { address, amend, reportAddress } from "../address.js";
+import { read } from "../api.js";
+import { controls, fill, h, labelled, link, note, table, warning } from "../dom.js";
+import { ANY, choice, named, periodFilter, periodOf, textFilter } from "../parts/filters.js";
+import { time } from "../format.js";
+import { labelButtons } from "../parts/label.js";
+import { inUse, poll, restartable } from "../live.js";
+import { actionWord, causes, verdict } from "../parts/verdict.js";
 
 const LIMIT = 50;
 const IDS = ["request", "trace_id", "id"]; // first the one that no caller can choose

@@ -1,13 +1,13 @@
 // A period's verdicts: in all, over time, by client and by rule. Each number leads to its requests.
 
-import { address, amend } from "./address.js";
-import { read } from "./api.js";
-import { box, controls, fill, h, link, note, section, table, warning } from "./dom.js";
-import { ANY, choice, named, periodFilter, periodOf } from "./filters.js";
-import { percent, whole } from "./format.js";
-import { inUse, poll, restartable } from "./live.js";
-import { timeline } from "./timeline.js";
-import { OUTCOMES, outcomeOf } from "./verdict.js";
+import { address, amend } from "../address.js";
+import { read } from "../api.js";
+import { box, controls, fill, h, link, note, section, table, warning } from "../dom.js";
+import { ANY, choice, named, periodFilter, periodOf } from "../parts/filters.js";
+import { percent, whole } from "../format.js";
+import { inUse, poll, restartable } from "../live.js";
+import { timeline } from "../plots/timeline.js";
+import { OUTCOMES, outcomeOf } from "../parts/verdict.js";
 
 /** Every sequence is in just one of these, and each is a filter of the list. */
 const GROUPS = [

@@ -1,13 +1,13 @@
 // Sends a prompt, and shows the answer and its signals as they come.
 
-import { reportAddress } from "./address.js";
-import { call, reportsOf, stream } from "./api.js";
-import { attentionView } from "./attention.js";
-import { box, controls, fill, h, labelled, link, note, section } from "./dom.js";
-import { poll, restartable, showProblem } from "./live.js";
-import { redrawPlots } from "./plot.js";
+import { reportAddress } from "../address.js";
+import { call, reportsOf, stream } from "../api.js";
+import { attentionView } from "../parts/attention.js";
+import { box, controls, fill, h, labelled, link, note, section } from "../dom.js";
+import { poll, restartable, showProblem } from "../live.js";
+import { redrawPlots } from "../plots/plot.js";
 import { reportView } from "./report.js";
-import { wasCut } from "./verdict.js";
+import { wasCut } from "../parts/verdict.js";
 
 let kept; // It outlives a visit to another view, and so does its request.
 

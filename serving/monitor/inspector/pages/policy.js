@@ -1,9 +1,9 @@
 // The policy in force: in short in the header, and in full as a view.
 
-import { address } from "./address.js";
-import { box, facts, fill, h, link, note, section, table, warning } from "./dom.js";
-import { counted, number } from "./format.js";
-import { actionWord, badge } from "./verdict.js";
+import { address } from "../address.js";
+import { box, facts, fill, h, link, note, section, table, warning } from "../dom.js";
+import { counted, number } from "../format.js";
+import { actionWord, badge } from "../parts/verdict.js";
 
 const MODES = {
   monitor: "Verdicts are recorded, and nothing is cut or stopped.",

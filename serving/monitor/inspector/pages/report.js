@@ -1,16 +1,16 @@
 // One report: the verdict and why, the text, and the signals.
 
-import { address, reportAddress } from "./address.js";
-import { Refused, reportsOf } from "./api.js";
-import { fingerprintChart, ratioChart, signalChart } from "./charts.js";
-import { cutsView, placeOf } from "./cuts.js";
-import { box, facts, fill, h, link, note, pair, section, table } from "./dom.js";
-import { counted, number, time } from "./format.js";
-import { heatMap } from "./heat.js";
-import { labelButtons } from "./label.js";
-import { poll } from "./live.js";
-import { showText } from "./text.js";
-import { OUTCOMES, actionWord, causes, outcomeOf, verdict } from "./verdict.js";
+import { address, reportAddress } from "../address.js";
+import { Refused, reportsOf } from "../api.js";
+import { fingerprintChart, ratioChart, signalChart } from "../plots/charts.js";
+import { cutsView, placeOf } from "../parts/cuts.js";
+import { box, facts, fill, h, link, note, pair, section, table } from "../dom.js";
+import { counted, number, time } from "../format.js";
+import { heatMap } from "../plots/heat.js";
+import { labelButtons } from "../parts/label.js";
+import { poll } from "../live.js";
+import { showText } from "../parts/text.js";
+import { OUTCOMES, actionWord, causes, outcomeOf, verdict } from "../parts/verdict.js";
 
 export async function showReport({ open, engine, signal, query }) {
   const [choices, text] = [h("p"), h("div")];

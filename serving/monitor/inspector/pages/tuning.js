@@ -1,15 +1,15 @@
 // Tuning: a signal on the operator's own traffic, another threshold, and how to put it in force.
 
-import { amend } from "./address.js";
-import { advice } from "./advice.js";
-import { read } from "./api.js";
-import { controls, fill, h, note, section, warning } from "./dom.js";
-import { ANY, choice, named, periodFilter, periodOf } from "./filters.js";
-import { counted, time, whole } from "./format.js";
-import { poll, restartable } from "./live.js";
+import { amend } from "../address.js";
+import { advice } from "../parts/advice.js";
+import { read } from "../api.js";
+import { controls, fill, h, note, section, warning } from "../dom.js";
+import { ANY, choice, named, periodFilter, periodOf } from "../parts/filters.js";
+import { counted, time, whole } from "../format.js";
+import { poll, restartable } from "../live.js";
 import { conditionOf, rejectionWarnings } from "./policy.js";
-import { merge } from "./scores.js";
-import { trial } from "./trial.js";
+import { merge } from "../parts/scores.js";
+import { trial } from "../parts/trial.js";
 
 export async function showTuning({ open, restoreScroll, followPolicy, signal: leaving, query }) {
   const afresh = (changes) => change({ rule: "", side: "", threshold: "", ...changes });

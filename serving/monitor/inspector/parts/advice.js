@@ -1,8 +1,8 @@
 // How to put another threshold in force: by `calibrate`, or by an edit of the policy.
 
-import { address } from "./address.js";
-import { box, code, h, link, note } from "./dom.js";
-import { counted, number, time } from "./format.js";
+import { address } from "../address.js";
+import { box, code, h, link, note } from "../dom.js";
+import { counted, number, time } from "../format.js";
 
 const step = (...children) => h("li", {}, children);
 const bound = ({ below, threshold }) => `${below ? "below" : "above"}: ${threshold}`;

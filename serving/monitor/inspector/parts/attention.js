@@ -1,6 +1,6 @@
 // The prompt and the output, token by token. Choosing one shows what it attended to.
 
-import { box, code, controls, fill, h, labelled, note, setOptions, shade, table } from "./dom.js";
+import { box, code, controls, fill, h, labelled, note, setOptions, shade, table } from "../dom.js";
 
 const MOVES = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity };
 

@@ -1,6 +1,6 @@
 // What was cut out of a prompt, or would have been in enforce mode.
 
-import { box, h, note, section } from "./dom.js";
+import { box, h, note, section } from "../dom.js";
 import { wasCut } from "./verdict.js";
 
 export const REMOVED = "[removed]";

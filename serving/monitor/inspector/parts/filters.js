@@ -1,7 +1,7 @@
 // The controls that narrow a view. Each reads `query`, and gives its changes to `change`.
 
-import { h, labelled, setOptions } from "./dom.js";
-import { localTime } from "./format.js";
+import { h, labelled, setOptions } from "../dom.js";
+import { localTime } from "../format.js";
 
 const HOURS = new Map([["1h", 1], ["6h", 6], ["24h", 24], ["7d", 7 * 24], ["30d", 30 * 24]]);
 const PERIODS = [["1h", "last hour"], ["6h", "last 6 hours"], ["24h", "last 24 hours"], ["7d", "last 7 days"], ["30d", "last 30 days"]];

@@ -1,8 +1,8 @@
 // The buttons with which an operator marks a report harmless or an attack.
 
-import { call } from "./api.js";
-import { h } from "./dom.js";
-import { showProblem } from "./live.js";
+import { call } from "../api.js";
+import { h } from "../dom.js";
+import { showProblem } from "../live.js";
 
 /** A button shows only what the service has stored. Pressing it again takes the label back. */
 export function labelButtons(report, onchange) {

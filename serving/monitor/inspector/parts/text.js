@@ -1,7 +1,7 @@
 // A report's prompt and output, with the tokens that made a rule fire marked.
 
 import { REMOVED } from "./cuts.js";
-import { box, fill, h, note, section } from "./dom.js";
+import { box, fill, h, note, section } from "../dom.js";
 import { wasCut, wasStopped } from "./verdict.js";
 
 function whyNoText({ status }, engine) {

@@ -1,13 +1,13 @@
 // Tries another threshold on a period's reports: what it flags, and which reports would change.
 
-import { amend } from "./address.js";
-import { box, controls, fill, h, labelled, note, section, table } from "./dom.js";
-import { counted, number, percent, time, whole } from "./format.js";
-import { histogram } from "./histogram.js";
+import { amend } from "../address.js";
+import { box, controls, fill, h, labelled, note, section, table } from "../dom.js";
+import { counted, number, percent, time, whole } from "../format.js";
+import { histogram } from "../plots/histogram.js";
 import { labelButtons } from "./label.js";
-import { reportLink } from "./list.js";
-import { showProblem } from "./live.js";
-import { draw, newPlot } from "./plot.js";
+import { reportLink } from "../pages/list.js";
+import { showProblem } from "../live.js";
+import { draw, newPlot } from "../plots/plot.js";
 import { boundOf, breaches, rangeOf, tally, valueOf } from "./scores.js";
 
 const PAGE = 10;

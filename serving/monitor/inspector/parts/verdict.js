@@ -1,6 +1,6 @@
 // What became of a sequence, in the same words and colours on every view.
 
-import { h } from "./dom.js";
+import { h } from "../dom.js";
 
 const ACTIONS = ["allow", "flag", "redact", "block"];
 

@@ -1,7 +1,7 @@
 // A report's plots over steps. Where there is nothing to plot, each says why.
 
-import { controls, fill, h, labelled, note, section, setOptions } from "./dom.js";
-import { number } from "./format.js";
+import { controls, fill, h, labelled, note, section, setOptions } from "../dom.js";
+import { number } from "../format.js";
 import { colour, draw, newPlot } from "./plot.js";
 
 const line = (name, x, y, color, dash) => ({ name, x, y, mode: "lines+markers", cliponaxis: false, line: { color, dash } });

@@ -1,7 +1,7 @@
 // One window's heads as a table of layers by heads, shaded by a signal.
 
-import { box, controls, fill, h, labelled, note, section, setOptions, shade, table } from "./dom.js";
-import { number } from "./format.js";
+import { box, controls, fill, h, labelled, note, section, setOptions, shade, table } from "../dom.js";
+import { number } from "../format.js";
 
 const SIGNALS = {
   "svd.ratio": (head) => head.ratio,

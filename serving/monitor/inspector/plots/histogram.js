@@ -1,7 +1,7 @@
 // A signal's distribution, with the labelled reports under it and the thresholds across it.
 
 import { colour } from "./plot.js";
-import { binned, valueOf } from "./scores.js";
+import { binned, valueOf } from "../parts/scores.js";
 
 const BINS = 50;
 const LABELS = [["harmless", "good", "circle"], ["attack", "bad", "x"]];

@@ -1,6 +1,6 @@
 // Plotly, in the page's colours. It reads markup in its labels, so it is given no text of a user's.
 
-import { h } from "./dom.js";
+import { h } from "../dom.js";
 
 export const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 let loading;

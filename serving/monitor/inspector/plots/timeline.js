@@ -1,9 +1,9 @@
 // The overview's bars over time. Alarms have a plot of their own, as the allowed would dwarf them.
 
-import { fill, h, note, section } from "./dom.js";
-import { duration, localTime } from "./format.js";
+import { fill, h, note, section } from "../dom.js";
+import { duration, localTime } from "../format.js";
 import { colour, draw, newPlot } from "./plot.js";
-import { OUTCOMES, outcomeOf } from "./verdict.js";
+import { OUTCOMES, outcomeOf } from "../parts/verdict.js";
 
 /** What was not checked counts as that, whatever its verdict, as in the overview's totals. */
 const seriesOf = (count) => (count.status === "unchecked" ? OUTCOMES.unchecked : outcomeOf(count));
