@@ -62,6 +62,10 @@ STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses 
 ENDING_SECONDS = 5  # for the reports of sequences that a stop has cut short
 # Storing a snapshot asks a busy loop for the interpreter's lock dozens of times, and by Python's
 # default each would wait 5 ms.
+TOO_LONG = (
+    "An analyzer has room for %s tokens of one sequence, so a longer one will be unchecked: "
+    "raise --analyzer-bytes, watch fewer --layers or --heads, or lower --max-model-len"
+)
 SWITCH_SECONDS = 0.001
 
 
@@ -131,6 +135,8 @@ class Replica:
             connecting = relay.listen(self.capture.address, config.ranks)
             self.engine = await start_engine(config, self.capture)
             layout = await connecting
+        if (longest := relay.analyzers.longest) < config.vllm.model_config.max_model_len - 1:
+            logger.warning(TOO_LONG, f"{longest:,}")
         if settings.keep_text and (tokenizer := self.engine.renderer.tokenizer):
             relay.texts = partial(token_texts, tokenizer)
         if settings.record:

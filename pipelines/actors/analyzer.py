@@ -5,7 +5,6 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import psutil
 import pyarrow as pa
 import ray
 import torch
@@ -18,10 +17,11 @@ from pipelines.actors.watchdog import die_if_stalled
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.profile import Profile
 from pipelines.formats.snapshot import Layout
+from pipelines.memory import machine_memory
 from pipelines.messages import AnalysisRequest, AnalysisResult
 
 GPU_STATE_SHARE = 0.62  # of an analyzer's GPU memory, for histories; the rest is CUDA's and scratch
-CPU_STATE_SHARE = 1 / 8  # of the machine's memory, for histories, when there is no GPU
+CPU_STATE_SHARE = 1 / 8  # of the machine's or its container's memory, when there is no GPU
 STUCK_SECONDS = 120  # an analyzer that spends longer on one snapshot fails its health check
 SPAN_BATCH = 128  # encoding the usual 512 would hold a snapshot's findings back for up to 60 ms
 
@@ -41,7 +41,7 @@ class Analyzer:
             device, default = torch.device("cuda"), memory * GPU_STATE_SHARE
             torch.ones(1, device=device)  # makes the CUDA context before vLLM measures free memory
         else:
-            device, default = torch.device("cpu"), psutil.virtual_memory().total * CPU_STATE_SHARE
+            device, default = torch.device("cpu"), machine_memory() * CPU_STATE_SHARE
         self.analysis = Analysis(rank, method, device, max_bytes or int(default), profile)
         self.thread = ThreadPoolExecutor(1)  # keeps the event loop free for Serve's health checks
         self.busy_since: float | None = None
@@ -68,10 +68,14 @@ class Analyzer:
         warm_up = self._warm_up(layout) if layout else None
         return None if warm_up and not warm_up.done() else self.id
 
-    async def prepare(self, layout: str) -> None:
-        """Wait until the kernels for rows of this layout, given as JSON, are compiled."""
+    async def prepare(self, layout: str) -> int:
+        """Waits until the kernels for rows of this layout, given as JSON, are compiled.
+
+        Returns how many such rows one history can have.
+        """
         if warm_up := self._warm_up(layout):
             await asyncio.shield(asyncio.wrap_future(warm_up))
+        return self.analysis.longest(Layout.model_validate_json(layout))
 
     def _warm_up(self, layout: str) -> Future[None] | None:
         if self.analysis.device.type == "cuda" and layout not in self.warm_ups:

@@ -1,8 +1,10 @@
 """Appends a snapshot's rows to their histories, and measures the windows that they complete."""
 
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from math import prod
 from typing import Literal, cast
@@ -57,6 +59,11 @@ class Analysis:
     def release(self, sequences: Iterable[str]) -> None:
         for sequence in sequences:
             self.histories.running.pop(sequence, None)
+
+    def longest(self, layout: Layout) -> int:
+        """About how many rows a history can have, if it is the only one."""
+        size = partial(History(layout.heads, self.method).nbytes, dtype=layout.torch_dtype)
+        return max(0, bisect(range(2**31), self.max_bytes, key=size) - 1)
 
     @torch.inference_mode()
     def analyze(

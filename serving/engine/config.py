@@ -10,16 +10,15 @@ from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import psutil
 from pydantic import ValidationError
 from vllm.config import CacheConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
 
 from pipelines.errors import UserError
+from pipelines.memory import machine_memory
 from serving.settings import vllm_flags
 from serving.settings.model import Settings
 from serving.settings.selection import choose
@@ -99,9 +98,8 @@ def read_vllm_flags() -> dict[str, int | str | None]:
 
 def shadow_budget(settings: Settings) -> int:
     """The bytes that the shadow cache of a replica on this machine may take, over all its ranks."""
-    memory = min(filter(None, [psutil.virtual_memory().total, get_cgroup_memory_limit()]))
     replicas = 1 if settings.node_groups else settings.max_replicas or settings.replicas
-    return settings.shadow_bytes or int(memory * SHADOW_SHARE / replicas)
+    return settings.shadow_bytes or int(machine_memory() * SHADOW_SHARE / replicas)
 
 
 def configure(settings: Settings, analyzers_share: float = 0) -> EngineConfig:

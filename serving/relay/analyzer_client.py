@@ -1,6 +1,7 @@
 """A replica's view of the analyzer pool: which analyzers there are, and which has a sequence."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -28,6 +29,7 @@ class AnalyzerClient:
     """Follows the pool as analyzers come and go. A sequence stays in its queue until a replay."""
 
     ranks: Ranks  # known before the first rows
+    longest: float  # the most rows of one sequence that an analyzer has room for
     up_projection: Any = None  # with latent attention, an ObjectRef
 
     def __init__(
@@ -67,8 +69,8 @@ class AnalyzerClient:
         )
         if ranks.up_projection:
             self.up_projection = await asyncio.to_thread(ray.put, ranks.up_projection)
-        await call_all(self.handle, PREPARE_SECONDS, "prepare", layout)
-        self.layout = layout
+        longest, _ = await call_all(self.handle, PREPARE_SECONDS, "prepare", layout)
+        self.layout, self.longest = layout, max(longest, default=math.inf)
 
     def put(self, sequence: Sequence) -> None:
         """Call this whenever more of its rows may be ready."""
@@ -83,11 +85,20 @@ class AnalyzerClient:
     def _assign(self, sequence: Sequence) -> None:
         """To the analyzer that has most of its history, unless that one is much busier."""
         ready = sequence.ready_rows
-        has = {queue: queue.directory.find(sequence, ready)[0] for queue in self.queues.values()}
+        queues = self._with_room(sequence) or self.queues.values()
+        has = {queue: queue.directory.find(sequence, ready)[0] for queue in queues}
         queue = min(has, key=lambda queue: ROWS_PER_SEQUENCE * len(queue.cursors) - has[queue])
         self.queues[queue.name] = self.queues.pop(queue.name)
         self.queue_of[sequence.subject.sequence] = queue
         queue.cursors[sequence.subject.sequence] = Cursor(sequence, has[queue])
+
+    def _with_room(self, sequence: Sequence) -> list[AnalyzerQueue]:
+        return [queue for name, queue in self.queues.items() if name not in sequence.too_full]
+
+    def may_fit_elsewhere(self, sequence: Sequence) -> bool:
+        """Whether its analyzer has no room for its history, and another has yet to be asked."""
+        queue = self.queue_of.get(sequence.subject.sequence)
+        return bool(queue and queue.name in sequence.too_full and self._with_room(sequence))
 
     def needs_rows(self, sequence: str) -> bool:
         queue = self.queue_of.get(sequence)

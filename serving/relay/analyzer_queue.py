@@ -137,13 +137,18 @@ class AnalyzerQueue:
             if result.checkpoints is not None:  # which lack those that the next snapshot will add
                 coming = (segment.keep for later in self.plans for segment in later.segments)
                 self.directory.keep_only(result.checkpoints.union(filter(None, coming)))
-            result.keep_only(self.in_flight.popleft())
+            result.keep_only(names := self.in_flight.popleft())
+            for name in (names & plan.unfinished) - result.failures.keys() - result.missed:
+                self.cursors[name].sequence.advance()
             self.pool.take_result(plan, result)
             del plan
 
     async def _call(self, snapshot: Any, lost: set[str], ended: list[str]) -> AnalysisResult | None:
         request = AnalysisRequest(self.name, snapshot, ended, self.pool.up_projection)
         if result := await await_call(self.handle.analyze.remote(request)):
+            for name, reason in result.failures.items():
+                if reason == "overloaded" and name in self.cursors:
+                    self.cursors[name].sequence.too_full.add(self.name)
             result.failures |= dict.fromkeys(lost, "overloaded")
         return result
 

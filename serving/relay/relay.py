@@ -201,7 +201,10 @@ class Relay:
             answer.add_done_callback(partial(self._take_verdict, sequence))
 
     def _take_failure(self, sequence: Sequence, reason: Reason) -> None:
-        if reason not in REPLAYED or sequence.replays >= REPLAYS or not self.analyzers.queues:
+        curable = reason in REPLAYED or (
+            reason == "overloaded" and self.analyzers.may_fit_elsewhere(sequence)
+        )
+        if not curable or sequence.replays >= REPLAYS or not self.analyzers.queues:
             sequence.fail(reason)
         elif not sequence.decided:
             sequence.replays += 1

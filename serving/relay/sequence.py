@@ -10,6 +10,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -67,6 +68,7 @@ class Sequence:
         self.feedback_seq = -math.inf  # the `seq` of the sidecar's latest message
         self.finding_step = 0  # the step of the latest finding
         self.replays = 0  # since the latest finding
+        self.too_full: set[str] = set()  # the analyzers that had no room for its history
         self.judged_windows = 0
         self.cleared = math.inf if policy.holds == "nothing" else 0  # output tokens that may leave
         self.may_end = not policy.blocks_unchecked  # whether the finish reason may leave
@@ -74,6 +76,7 @@ class Sequence:
         self.on_verdict: Callable[[], None] = lambda: None  # called when the three above change
         self._ended = 0  # the length at which the latest window ended
         self._waiting: deque[float] = deque()  # when each window that lacks a verdict ended
+        self._advanced = -math.inf
         self._changed = asyncio.Event()
         # If some rule cannot read it and the policy allows that, the other rules still judge it.
         if policy.blocks_unchecked and (reason := subject.unchecked_by(policy)):
@@ -142,8 +145,15 @@ class Sequence:
 
     @property
     def lag(self) -> float:
-        """For how many seconds its oldest window has been without a verdict."""
-        return time.monotonic() - self._waiting[0] if self._waiting else 0
+        """For how many seconds its oldest window has waited, and its prompt has not advanced."""
+        return time.monotonic() - max(self._waiting[0], self._advanced) if self._waiting else 0
+
+    def advance(self) -> None:
+        """An analyzer has taken a part of its prompt, but not the last. Its time begins anew."""
+        if self.lag <= self.policy.timeout_seconds:
+            self._advanced = time.monotonic()
+        else:
+            self.fail("timeout")
 
     def take_finding(self, step: int) -> bool:
         """Accepts only the next window's finding, as its verdict clears all earlier tokens too."""
@@ -161,8 +171,7 @@ class Sequence:
     def take_verdict(self, verdict: Verdict) -> float:
         """The oldest waiting window has been judged. Returns how many seconds it waited."""
         self.judged_windows += 1
-        lag = self.lag
-        self._waiting.popleft()
+        lag, ended = self.lag, self._waiting.popleft()
         if lag > self.policy.timeout_seconds:
             self._give_up("timeout")
         elif verdict.windows != self.judged_windows:  # the policy actor has lost the earlier ones
@@ -173,7 +182,7 @@ class Sequence:
             if self.policy.enforces and (verdict.action == "block" or verdict.cuts is not None):
                 self.blocked = "policy"
             self.notify()
-        return lag
+        return time.monotonic() - ended
 
     @property
     def prompt_judged(self) -> bool:
@@ -218,9 +227,9 @@ class Sequence:
     async def wait_until_decided(self) -> None:
         """Fails the sequence if a window waits for its verdict past the policy's timeout."""
         while not self.decided:
-            due = self._waiting[0] + self.policy.timeout_seconds if self._waiting else None
-            try:
-                await asyncio.wait_for(self._changed.wait(), due and due - time.monotonic())
-            except TimeoutError:
+            left = self.policy.timeout_seconds - self.lag if self._waiting else None
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), left)
+            if self.lag >= self.policy.timeout_seconds:
                 self.fail("timeout")
             self._changed.clear()

@@ -41,6 +41,7 @@ class Plan:
     rows: list[tuple[PageTable, np.ndarray]] = field(default_factory=list)  # of each segment
     samples: list[tuple[PageTable, np.ndarray]] = field(default_factory=list)  # of each `resume`
     reused: dict[str, int] = field(default_factory=dict)  # rows, by sequence
+    unfinished: set[str] = field(default_factory=set)  # sequences with more of their prompt to come
     count: int = 0  # of all rows and samples
 
     def add(self, cursor: Cursor, directory: Directory, most: int) -> None:
@@ -71,6 +72,10 @@ class Plan:
             self.segments.append(segment)
             self.rows.append((sequence.pages, positions))
             self.count += len(positions)
+        if cursor.position < sequence.prompt_length:
+            self.unfinished.add(sequence.subject.sequence)
+        else:  # an earlier part of this plan may have added it
+            self.unfinished.discard(sequence.subject.sequence)
 
     def store(self, rooms: list[np.ndarray]) -> tuple[Any, set[str]]:
         """Puts the snapshot into Ray's object store, and returns its ObjectRef.

@@ -22,6 +22,7 @@ class Tracked:
     prompt_length: int
     longest: int  # the rows that it has if it runs to its `max_tokens`
     cached: int  # rows that it found in the prefix cache
+    patience: float  # for how many seconds it can wait for a spare page
     blocks: list[list[int]] = field(default_factory=list)  # in each of vLLM's cache groups
     computed: int = 0  # rows in those blocks
     lent: int = 0  # how many of those blocks the replica knows
@@ -36,8 +37,13 @@ class Tracker:
     groups: list[int]  # the cache group of each watched layer
     interval: int
     tracked: dict[str, Tracked] = field(default_factory=dict)  # by vLLM's request id
-    patience: float = 30  # that of the latest request, which has the latest policy
+    latest_patience: float = 30  # it stands for the requests that have ended, or are yet to come
     batch: list[Computed] = field(default_factory=list)
+
+    @property
+    def patience(self) -> float:
+        """While the follower waits it announces no window, so the shortest timeout decides."""
+        return min([self.latest_patience, *(each.patience for each in self.tracked.values())])
 
     def before_forward(self, step: Any) -> None:
         """Lends the last pages of sequences that have lost their blocks to this step."""
@@ -79,9 +85,9 @@ class Tracker:
         params = new.sampling_params
         if not (sequence := (params.extra_args or {}).get(TAG)):
             return None
-        self.patience = params.extra_args.get(PATIENCE, self.patience)
+        self.latest_patience = params.extra_args.get(PATIENCE, self.latest_patience)
         lengths = new.prompt_len, new.prompt_len + params.max_tokens - 1, new.num_computed_tokens
-        self.tracked[new.req_id] = Tracked(sequence, *lengths)
+        self.tracked[new.req_id] = Tracked(sequence, *lengths, self.latest_patience)
         return self.tracked[new.req_id]
 
     def _tell(self, tracked: Tracked, preempted: bool = False) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from pipelines.formats.marks import Marks
 from pipelines.messages import AnalysisResult
 from pipelines.policy.rules import Policy
 from serving.relay import analyzer_queue
+from serving.relay import sequence as sequence_module
 from serving.relay.analyzer_queue import Spacing
 from tests.pipelines.rig import make_finding
 from tests.serving.relay.rig import BLOCK, LAYOUT, Rig, alone, until  # noqa: F401
@@ -81,6 +83,41 @@ def test_a_long_prompt_streams_through_the_queue_and_holds_up_no_short_one():
 
     sizes = asyncio.run(run())
     assert (max(sizes), sum(sizes)) == (50, 2009)
+
+
+@pytest.mark.parametrize(("stops", "reason"), [(False, None), (True, "timeout")])
+def test_a_long_prompt_outlasts_the_timeout_only_while_it_moves(stops, reason, monkeypatch):
+    """Each call takes a fifth of the timeout, and no admission waits for that."""
+
+    async def run():
+        async def call():
+            clock.now += 2
+            admitted.append(not any(each.lag > 2.5 for each in rig.relay.sequences.values()))
+            clock.now += 10 * (stops and len(admitted) == 8)
+
+        rig = Rig(queue_rows=100)
+        rig.analyzers[0].before_call = call
+        long = rig.run(text(1000))
+        await (rig.ended[long] if reason else rig.check(long))
+        return long.reason
+
+    clock, admitted = SimpleNamespace(now=0, monotonic=lambda: clock.now), []
+    monkeypatch.setattr(sequence_module, "time", clock)
+    assert asyncio.run(run()) == reason
+    assert admitted[:8] == [True] * 8
+
+
+@pytest.mark.parametrize(("rooms", "reason"), [((0, 1), None), ((0, 0), "overloaded")])
+def test_a_history_that_one_analyzer_has_no_room_for_goes_to_another(rooms, reason):
+    async def run():
+        rig = Rig(analyzers=2)
+        for analyzer, room in zip(rig.analyzers, rooms, strict=True):
+            analyzer.analysis.histories.max_bytes = room * 2**30
+        sequence = rig.run(text(50))
+        await (rig.ended[sequence] if reason else rig.check(sequence))
+        return sequence.reason, [len(analyzer.calls) for analyzer in rig.analyzers]
+
+    assert asyncio.run(run()) == (reason, [1, 1])
 
 
 def test_a_backlog_that_was_passed_over_gets_half_of_a_snapshot():
@@ -249,3 +286,16 @@ def test_a_crowd_that_has_waited_is_not_refused_for_its_size():
         return await asyncio.gather(*(rig.relay.wait_for_room(1) for _ in range(1000)))
 
     assert all(asyncio.run(run()))
+
+
+def test_an_analyzer_knows_the_longest_history_that_it_takes():
+    async def run():
+        rig = Rig()
+        analysis = rig.analyzers[0].analysis
+        analysis.max_bytes = 50_000
+        longest = analysis.longest(LAYOUT)
+        await rig.check(rig.run(text(longest)))
+        await rig.ended[refused := rig.run(text(longest + 1, 1))]
+        return refused.reason
+
+    assert asyncio.run(run()) == "overloaded"
