@@ -77,13 +77,15 @@ def server(tmp_path_factory, collector):
 def analyzer(server):
     """To be killed. Its successor starts only after the test, and is ready for the next one."""
     (analyzer,) = server.actors("Analyzer")
+    server.wait_until_idle()  # a server's first scrape needs the controller
     with frozen(controller_of(server)):
         yield analyzer
         with suppress(psutil.NoSuchProcess):  # a test that has failed may have left it frozen
             analyzer.kill()
         wait_until(lambda: server.http.get("/health").status_code == 503)
     wait_until(lambda: server.http.get("/health").status_code == 200, 180)
-    assert server.complete("Hello", 1)["choices"][0]["monitor"]["status"] == "checked"
+    (choice,) = server.complete("Once upon a time", 2)["choices"]
+    assert (choice["finish_reason"], choice["monitor"]["status"]) == ("length", "checked")
 
 
 @pytest.fixture(scope="module")
