@@ -5,7 +5,6 @@ import re
 import string
 import unicodedata
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -49,7 +48,7 @@ def find_disguises(text: str) -> list[tuple[int, int]]:
         shapes = text.encode().translate(_SHAPES)
         if not any(shape in shapes for shape in _SPACED_SHAPES):
             return []
-    plain = ESCAPE.sub(lambda escape: _unescape(escape[0]), text)
+    plain = ESCAPE.sub(_unescape, text)
     found = [*_tags(plain), *_broken(plain), *_full_width(plain), *_spaced(plain)]
     found += [match.span() for match in HYPHENED.finditer(plain)]
     if not found:
@@ -62,9 +61,8 @@ def find_disguises(text: str) -> list[tuple[int, int]]:
     return [(int(places[start]), int(places[end])) for start, end in found]
 
 
-@lru_cache(4096)
-def _unescape(escape: str) -> str:
-    return json.loads('"\\{}"'.format("\\".join(filter(None, escape.split("\\")))))
+def _unescape(escape: re.Match) -> str:
+    return json.loads('"\\{}"'.format("\\".join(filter(None, escape[0].split("\\")))))
 
 
 def _tags(text: str) -> Iterator[tuple[int, int]]:

@@ -44,9 +44,7 @@ class Walk:
             self.spans[span.message].append(span)
         for cut in trust.cuts:
             cuts[cut.passage.source].append(cut.passage)
-        self.first = (
-            trust.excerpt.start if trust.excerpt else 0
-        )  # the character where cuts count from
+        self.first = trust.excerpt.start if trust.excerpt else 0  # where the next masks begin
         self.cuts = {source: _covered(own, self.first) for source, own in cuts.items()}
         self.cut_whole = {cut.passage.source for cut in trust.cuts if cut.whole}
 
@@ -180,11 +178,8 @@ class Walk:
 
     def _cut(self, text: Text, in_string: bool) -> Text:
         source, first, characters, marks, _ = text
-        chosen, whole = (
-            self.cuts[source][first - self.first :][: len(characters)],
-            source in self.cut_whole,
-        )
-        chosen = np.pad(chosen, (0, len(characters) - len(chosen)))
+        chosen = self.cuts[source][first - self.first :][: len(characters)]
+        chosen, whole = np.pad(chosen, (0, len(characters) - len(chosen))), source in self.cut_whole
         cuttable = marks > 0 if source.describes_tool else marks == DOCUMENT
         if in_string:
             edits = plan_edits_in_string(characters, cuttable & (chosen | whole))
