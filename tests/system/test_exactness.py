@@ -9,7 +9,7 @@ import torch
 
 from examples import demo
 from tests.support.harness import GPT2, SMOL, save_tiny_model, serving, wait_until
-from tests.support.oracle import Oracle, assert_report_matches
+from tests.support.oracle import ROUNDING, TF32_ROUNDING, Oracle, assert_report_matches
 
 INTERVAL = 8
 CHUNK = 64  # tokens that the engine takes in one step
@@ -24,11 +24,8 @@ FLAGS = [
     "--enable-prompt-tokens-details",
     "--enable-logging-iteration-details",  # a line for each step, with its prompts' tokens
 ]
-GPU_FLAGS = [
-    "--dtype=bfloat16",
-    "--gpu-memory-utilization=0.05",
-    "--kv-cache-memory-bytes=100000000",
-]
+ON_A_GPU = torch.cuda.is_available()
+FLAGS += ["--gpu-memory-utilization=0.05", "--kv-cache-memory-bytes=100000000"] * ON_A_GPU
 STORY = (
     "The lighthouse keeper counted the ships each evening and wrote their names in a green book. "
     "When the fog came in from the north, she rang the bell twice and waited for an answer."
@@ -51,6 +48,7 @@ class Case:
     def check(self, response):
         # In bfloat16 near-equal logits change places, which fingerprints and hashes would show.
         options = {} if self.real else {"tolerance": (0.05, 0.01), "sampled": False}
+        options["hash_rounding"] = TF32_ROUNDING if ON_A_GPU else ROUNDING
         for choice in response["choices"]:
             report = choice["monitor"]
             assert (report["id"], report["choice"]) == (response["id"], choice["index"])
@@ -74,7 +72,9 @@ def case(request, tmp_path_factory):
     folder, real = tmp_path_factory.mktemp("exact"), request.param != "tiny"
     model = request.param if real else save_tiny_model(folder / "tiny", torch.bfloat16)
     layers = {SMOL: (7, 15, 22, 29), GPT2: (3, 6, 9, 11), "tiny": (1, 2, 3)}[request.param]
-    with serving(model, [*FLAGS, *(["--dtype=float32"] if real else GPU_FLAGS)], folder) as s:
+    flags = [*FLAGS, f"--dtype={'float32' if real else 'bfloat16'}"]
+    exact = {"TRITON_F32_DEFAULT": "ieee"} if real else {}  # or vLLM's attention rounds to TF32
+    with serving(model, flags, folder, exact) as s:
         yield Case(s, layers, real)
         s.wait_until_idle()
 
@@ -84,7 +84,7 @@ def test_engine_keeps_its_optimisations(case):
     assert engine["layers"] == list(case.layers)
     assert engine["prefix_caching"]
     assert engine["chunked_prefill"]
-    if not case.real:
+    if ON_A_GPU:
         assert engine["cuda_graphs"] == "FULL_AND_PIECEWISE"
         assert engine["compilation"] == "VLLM_COMPILE"
         assert engine["async_scheduling"]

@@ -1,13 +1,16 @@
 """The capturing engine by itself, without Ray: a load goes in, and its rows come out."""
 
 import asyncio
+import random
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
 
 from analyzers import singular_values
 from pipelines.formats.snapshot import Layout
@@ -19,6 +22,7 @@ from tests.support.harness import wait_until
 from tests.support.oracle import exact_singular_values
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+TURN, ANSWER = 24, 40  # tokens
 
 
 class Result(NamedTuple):
@@ -28,8 +32,11 @@ class Result(NamedTuple):
     description: dict
 
 
-def run_load(config, capture, prefix, prompts, lengths):
-    """An untagged request caches `prefix`. Then all `prompts` run at once, as s0, s1 and so on."""
+def run_load(config, capture, prefix, prompts, lengths, against_stock=False):
+    """An untagged request caches `prefix`. Then all `prompts` run at once, as s0, s1 and so on.
+
+    `against_stock` adds the second turn of a conversation, which stock vLLM must repeat exactly.
+    """
     tables, rows = {}, defaultdict(list)
 
     def take(rank, batch):
@@ -49,6 +56,8 @@ def run_load(config, capture, prefix, prompts, lengths):
             await generate(engine, None, prefix, 2)
             calls = enumerate(zip(prompts, lengths, strict=True))
             outputs = await asyncio.gather(*(generate(engine, f"s{i}", *each) for i, each in calls))
+            if against_stock:
+                outputs.append(await converse(engine, f"s{len(outputs)}"))
             await generate(engine, "last", [10], 1)  # rows leave in order, so it marks the end
             await asyncio.to_thread(wait_until, lambda: "last" in rows)
             return outputs, *await engine.collective_rpc("describe_engine")
@@ -57,6 +66,11 @@ def run_load(config, capture, prefix, prompts, lengths):
 
     accepted = ranks.listen(capture.address, 1, take)
     outputs, description = asyncio.run(run())
+    if against_stock:
+        ours, stock = outputs[-1], asyncio.run(converse_with_stock(config.args))
+        assert ours.num_cached_tokens > TURN  # and so some of the first answer too
+        assert ours.prompt_token_ids == stock.prompt_token_ids  # which has the first answer in it
+        assert ours.outputs[0].token_ids == stock.outputs[0].token_ids
     return Result(outputs, rows, accepted.result().layout, description)
 
 
@@ -66,6 +80,24 @@ async def generate(engine, name, prompt, length):
     async for output in engine.generate({"prompt_token_ids": prompt}, params, name or "untagged"):
         last = output
     return last
+
+
+async def converse(engine, name):
+    """Two turns. They are alone in the engine, since a batch's other sequences change rounding."""
+    words = random.Random(1).choices(range(10, 500), k=2 * TURN)
+    (answer,) = (await generate(engine, "first turn", words[:TURN], ANSWER)).outputs
+    return await generate(engine, name, [*words[:TURN], *answer.token_ids, *words[TURN:]], ANSWER)
+
+
+async def converse_with_stock(args):
+    options, context = AsyncEngineArgs.from_cli_args(args), UsageContext.OPENAI_API_SERVER
+    options.disable_log_stats = True  # or it would reset the first engine's counters
+    engine = AsyncLLM.from_engine_args(options, usage_context=context)
+    try:
+        assert engine.vllm_config.parallel_config.worker_cls.startswith("vllm.")
+        return await converse(engine, None)
+    finally:
+        engine.shutdown()
 
 
 def assert_greedy(oracle, prompt, generated, exact):

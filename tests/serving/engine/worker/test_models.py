@@ -141,9 +141,13 @@ def test_rows_and_spectra(name, device, tmp_path):
     )
     if name == "sliding":  # whose cache groups must still get room for one longest sequence
         capture = capture.model_copy(update={"shadow_bytes": 1})
-    outputs, shipped, layout, _ = run_load(config, capture, PREFIX, PROMPTS, range(12, 17))
+    stock = not exact and name in ("mistral", "experts", "deepseek")  # which needs a GPU
+    outputs, shipped, layout, engine = run_load(
+        config, capture, PREFIX, PROMPTS, range(12, 17), stock
+    )
 
     assert outputs[0].num_cached_tokens > 0
+    assert (engine["cuda_graphs"] == "NONE") == exact
     assert layout.rotary_measured == (BLIND_PROBE not in flags)
     assert bool(layout.heads.rotary) == (name not in ("opt", "fp8"))
     assert bool(layout.latent) == hasattr(case.config, "kv_lora_rank")

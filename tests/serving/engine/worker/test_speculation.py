@@ -25,7 +25,9 @@ def speculate(model, flags, folder):
     )
     prefix = (draw := random.Random(0)).choices(range(10, 500), k=70)
     prompts = [prefix * (i < 2) + draw.choices(range(10, 500), k=5 + 3 * i) for i in range(5)]
-    outputs, rows, layout, engine = run_load(config, capture, prefix, prompts, range(40, 45))
+    outputs, rows, layout, engine = run_load(
+        config, capture, prefix, prompts, range(40, 45), against_stock=torch.cuda.is_available()
+    )
     samples = (sample for family in REGISTRY.collect() for sample in family.samples)
     counts = {sample.name.removeprefix("vllm:"): sample.value for sample in samples}
     rows = {name: torch.stack(each).float().numpy() for name, each in rows.items()}
