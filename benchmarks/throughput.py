@@ -80,11 +80,11 @@ class Bench:
         return counts
 
     def measure(self, load: traffic.Load, name: str, seed: str, repeat: int) -> dict:
-        """One run on the server "stock" or "headwatch"."""
+        """One run on the server "stock" or "headwatch". Later runs reuse the first's histories."""
         job, counts = (self.urls[name], load, self.words, seed), []
         watched = name == "headwatch"
         counts += [self.counts()] if watched else []
-        earlier = self.client.submit(traffic.send_histories, *job).result()
+        earlier = [] if repeat else self.client.submit(traffic.send_histories, *job).result()
         counts += [self.counts() if earlier else counts[0]] if watched else []
         seconds, answers = self.client.submit(traffic.run, *job, repeat).result()
         row = {
