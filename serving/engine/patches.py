@@ -48,6 +48,13 @@ def separate_stores(responses: Any, new_store: Callable[[], Any]) -> list[Any]:
     return [getattr(responses, name) for name in names]
 
 
+def replace_collector(collector: type) -> None:
+    """So that a token reaches its sequence without waking a task."""
+    from vllm.v1.engine import async_llm
+
+    _replace(async_llm, "RequestOutputCollector", collector)
+
+
 def replace_validator(owner: Any, validator: Any) -> None:
     """`owner` is a request's class, or the adapter with which FastAPI validates a route's body."""
     _replace(owner, "__pydantic_validator__" if isinstance(owner, type) else "validator", validator)

@@ -20,6 +20,7 @@ from pipelines.formats.marks import Marks
 from pipelines.policy.report import Subject
 from serving.api.request import CURRENT, WatchedRequest
 from serving.engine.capture import BIASES, PATIENCE, TAG
+from serving.engine.frontend.collector import taking_outputs
 from serving.engine.frontend.hold import OutputHold
 from serving.engine.frontend.rendering import MARKS, REDACTION, REPEATS, detokenizer_of
 from serving.engine.frontend.validation import check_sampling
@@ -129,7 +130,7 @@ class WatchedEngine:
             source = self.engine.generate(salted, params, request_id, **options)
             calls = request.new_call_detector(tokens, decode) if request.new_call_detector else None
             hold = OutputHold(sequence, decode, partial(choices.put, index), calls)
-            # A task of its own reads the engine, so that a slow client holds up no analysis.
+            # The route does not read the engine itself, so a slow client holds up no analysis.
             choices.start(asyncio.create_task(self._read(source, hold)), sequence)
         try:
             finished = False
@@ -152,15 +153,19 @@ class WatchedEngine:
         return self.relay.analyzers.ranks.block_size if media else 1
 
     async def _read(self, source: Any, hold: OutputHold) -> None:
+        def take(output: Any) -> None:
+            (choice,) = output.outputs
+            if choice.finish_reason in ("abort", "error"):
+                hold.sequence.fail("cancelled")
+            elif not hold.sequence.blocked:
+                self.relay.take_tokens(hold.sequence, choice.token_ids, output.finished)
+            hold.put(output)
+
         try:
-            async with aclosing(source):
-                async for output in source:
-                    (choice,) = output.outputs
-                    if choice.finish_reason in ("abort", "error"):
-                        hold.sequence.fail("cancelled")
-                    elif not hold.sequence.blocked:
-                        self.relay.take_tokens(hold.sequence, choice.token_ids, output.finished)
-                    hold.put(output)
+            with taking_outputs(take):
+                async with aclosing(source):
+                    async for output in source:
+                        take(output)
         except EngineGenerateError as error:
             # If a request cannot even be sent to the engine, vLLM would answer with an empty 500.
             mistake = isinstance(error.__cause__, ValueError | TypeError | OverflowError)

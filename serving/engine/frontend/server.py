@@ -19,6 +19,7 @@ from serving.engine import patches
 from serving.engine.capture import CAPTURE_VARIABLE, CaptureConfig
 from serving.engine.config import EngineConfig
 from serving.engine.frontend.client import WatchedEngine
+from serving.engine.frontend.collector import Collector
 from serving.engine.frontend.rendering import Rendering
 from serving.engine.frontend.responses import end_response, end_stream
 from serving.engine.frontend.validation import tighten_models, tighten_routes
@@ -46,6 +47,7 @@ async def start_engine(config: EngineConfig, capture: CaptureConfig) -> Any:
 
 async def build_openai_app(engine: WatchedEngine, config: EngineConfig) -> FastAPI:
     tasks = await engine.get_supported_tasks()
+    patches.replace_collector(Collector)
     tighten_models()
     app = build_app(config.args, tasks, engine.model_config)
     tighten_routes(app)
