@@ -13,6 +13,9 @@ from serving.prompts.cuts import is_json
 from serving.prompts.untrusted import Text, Trust
 from serving.prompts.walk import Walk
 
+# From a nonce of 16 digits on: a bracket that opens a text, or one that closes it, with its number.
+BRACKET = re.compile(r"(?<=[\[(])\d{16}(\d+)0, |(?<=, )\d{16}(\d+)1[])]")
+
 
 class Brackets(Walk):
     """The brackets are made of digits, which no escaping changes.
@@ -37,16 +40,12 @@ class Brackets(Walk):
 
         A template may cut off one bracket of a pair. The text then extends to the next bracket.
         """
-        nonce = self.nonce  # a pattern that begins with it is found many times as fast
-        pair = rf"{nonce}(?:(?<=[\[(]{nonce})(\d+)0, |(?<=, {nonce})(\d+)1[])])"
-        start, opened = 0, set[int]()
-        for bracket in re.finditer(pair, rendered):
-            opening, closing = ({int(number)} if number else set() for number in bracket.groups())
-            yield (
-                rendered[start : bracket.start() - len("(" if opening else ", ")],
-                opened | closing,
-            )
-            start, opened = bracket.end(), opening
+        start, opened, at = 0, set[int](), -1
+        while (at := rendered.find(str(self.nonce), at + 1)) >= 0:
+            if bracket := BRACKET.match(rendered, at):
+                opening, closing = ({int(each)} if each else set() for each in bracket.groups())
+                yield rendered[start : at - len("(" if opening else ", ")], opened | closing
+                start, opened = bracket.end(), opening
         yield rendered[start:], opened
 
 

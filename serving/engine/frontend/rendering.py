@@ -4,6 +4,7 @@ Each request is rendered a second time by the same code, with its untrusted text
 stopped before it is tokenized. `patches.py` puts the methods of `Rendering` around vLLM's own.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
@@ -64,12 +65,12 @@ class Rendering:
         redaction, repeats = _redaction(), count_repeats(request.messages)
         bracketed = redaction and (vars(request).pop(MARKS, None) or _cut(redaction, request))
         self._detect_tool_calls(request)
-        result, tokenized = await _noting_tokens(render(request, **options))
+        second = partial(render, bracketed[1], **options) if bracketed else None
+        result, tokenized, rendered = await _render_both(render(request, **options), second)
         if not isinstance(result, ErrorResponse):
             (prompt := result[1][0]).update({REPEATS: repeats, REDACTION: redaction})
             if bracketed:
-                second = render(bracketed[1], **options)
-                await self._attach_marks(prompt, tokenized, bracketed[0], request, second)
+                self._attach_marks(prompt, tokenized, bracketed[0], request, rendered)
         return result
 
     async def batch(self, render: Any, request: Any) -> Any:
@@ -84,9 +85,9 @@ class Rendering:
             prompt.update({REPEATS: repeats[i], REDACTION: _redaction(i)})
             if copies:
                 brackets, copy = copies[i]
-                second = self.render_chat(copy.to_chat_completion_request(copy.messages))
+                second = partial(self.render_chat, copy.to_chat_completion_request(copy.messages))
                 own = tokenized[i : i + 1] if len(tokenized) == len(copies) else []
-                await self._attach_marks(prompt, own, brackets, request, second)
+                self._attach_marks(prompt, own, brackets, request, await _bracketed(second))
         return result
 
     async def responses(self, render: Any, request: Any, **options: Any) -> Any:
@@ -107,12 +108,12 @@ class Rendering:
             if request.store and brackets.stored:
                 self.stored[request.request_id] = brackets.stored
         self._detect_tool_calls(request)
-        result, tokenized = await _noting_tokens(render(request, **options))
+        second = partial(render, copy, **options | copies) if redaction else None
+        result, tokenized, rendered = await _render_both(render(request, **options), second)
         if not isinstance(result, ErrorResponse):
             result.engine_input.update({REPEATS: repeats, REDACTION: redaction})
             if redaction:
-                second = render(copy, **options | copies)
-                await self._attach_marks(result.engine_input, tokenized, brackets, request, second)
+                self._attach_marks(result.engine_input, tokenized, brackets, request, rendered)
         return result
 
     def after_built_in_tool(self, render: Any, messages: list, **options: Any) -> Any:
@@ -166,19 +167,10 @@ class Rendering:
 
     # Prompts.
 
-    async def _attach_marks(
-        self, prompt: Any, tokenized: list, brackets: Brackets, request: Any, second: Awaitable
+    def _attach_marks(
+        self, prompt: Any, tokenized: list, brackets: Brackets, request: Any, rendered: str | list
     ) -> None:
-        """`second` renders the bracketed request. If it fails, no token counts as trusted."""
-        rendered, token = "", _BRACKETED.set(True)
-        try:
-            await second
-        except _Rendered as done:
-            (rendered,) = done.args
-        except Exception:  # a template can refuse anything, and in any way
-            pass
-        finally:
-            _BRACKETED.reset(token)
+        """If the bracketed request could not be `rendered`, no token counts as trusted."""
         options = request.chat_template_kwargs or {}
         callers_template = getattr(request, "chat_template", None) or options.get("chat_template")
         default = OWN if callers_template or not rendered else TRUSTED
@@ -270,6 +262,32 @@ def _cut(redaction: Redaction, request: Any) -> tuple[Brackets, Any]:
         fields |= Walk(brackets.trust).fields(fields)
         redaction.removed = brackets.removed
     return brackets, copy
+
+
+async def _render_both(first: Awaitable, second: Callable | None) -> tuple[Any, list, str | list]:
+    """At the same time, as each wait costs a round of the event loop."""
+    if not second:
+        return *await _noting_tokens(first), ""
+    task = asyncio.create_task(_bracketed(second))
+    try:
+        result, tokenized = await _noting_tokens(first)
+        return result, tokenized, "" if isinstance(result, ErrorResponse) else await task
+    finally:
+        task.cancel()
+
+
+async def _bracketed(render: Callable) -> str | list[int]:
+    """The text or the token ids of a bracketed request, or nothing if its rendering fails."""
+    token = _BRACKETED.set(True)
+    try:
+        await render()
+    except _Rendered as done:
+        return done.args[0]
+    except Exception:  # a template can refuse anything, and in any way
+        pass
+    finally:
+        _BRACKETED.reset(token)
+    return ""
 
 
 async def _noting_tokens(rendering: Awaitable) -> tuple[Any, list]:
