@@ -18,7 +18,7 @@ from harness.results import add_json_flag, finish, seconds, spread
 from harness.shape import DEVICE, LAYOUT
 
 from pipelines.analysis.loader import load
-from pipelines.formats.snapshot import Segment, decode, encode
+from pipelines.formats.snapshot import Segment, decode, encode, put_together, take_apart
 from serving.embedded.cluster import embedded_ray
 from serving.embedded.environment import prepare_environment
 from serving.engine.worker.shadow import ShadowWriter
@@ -45,14 +45,16 @@ def stages(sequences: int, count: int) -> dict[str, Callable[[], object]]:
         table.give_back()
 
     def store() -> None:
-        stored.append(ray.put(encode(ranks.schema, segments)))
+        stored.append(ray.put(take_apart(encode(ranks.schema, segments))))
 
     return {
         "one plain copy": lambda: np.copyto(target, rows),
         "engine: into the shadow cache": lambda: shadow.write(slots, rows, lambda: False),
         "replica: out of the shadow cache": read,
         "replica: into Ray's object store": store,
-        "analyzer: onto its device": lambda: load(LAYOUT, decode(ray.get(stored.pop())), DEVICE),
+        "analyzer: onto its device": lambda: load(
+            LAYOUT, decode(put_together(*ray.get(stored.pop()))), DEVICE
+        ),
     }
 
 

@@ -60,9 +60,9 @@ from serving.settings.profiles import check_rules, explain_rules, usable_profile
 
 STALL_SECONDS = 90  # longer than for the other actors, as its loop also parses large requests
 ENDING_SECONDS = 5  # for the reports of sequences that a stop has cut short
-# Storing a snapshot asks a busy loop for the interpreter's lock dozens of times, and by Python's
-# default each would wait 5 ms.
-SWITCH_SECONDS = 0.001
+# A thread that marks a prompt or stores a snapshot asks a busy loop for the interpreter's lock
+# after each of dozens of NumPy calls, and by Python's default each would wait 5 ms.
+SWITCH_SECONDS = 0.0002
 TOO_LONG = (
     "An analyzer has room for %s tokens of one sequence, so a longer one will be unchecked: "
     "raise --analyzer-bytes, watch fewer --layers or --heads, or lower --max-model-len"

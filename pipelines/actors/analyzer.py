@@ -16,7 +16,7 @@ from pipelines.actors.leases import Leases
 from pipelines.actors.watchdog import die_if_stalled
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.profile import Profile
-from pipelines.formats.snapshot import Layout
+from pipelines.formats.snapshot import Layout, put_together
 from pipelines.memory import machine_memory
 from pipelines.messages import AnalysisRequest, AnalysisResult
 
@@ -96,7 +96,7 @@ class Analyzer:
         """None if the request is meant for another analyzer."""
         if request.analyzer != self.id:
             return None
-        snapshot = await request.snapshot if request.snapshot else None
+        snapshot = put_together(*await request.snapshot) if request.snapshot else None
         self.leases.renew(snapshot["sequence"].to_pylist() if snapshot else ())
         return await asyncio.wrap_future(self.thread.submit(self._analyze, snapshot, request))
 

@@ -134,6 +134,15 @@ def encode(schema: pa.Schema, segments: list[Segment]) -> pa.Table:
     return pa.table(columns, schema)
 
 
+def take_apart(snapshot: pa.Table) -> tuple[list[pa.ChunkedArray], pa.Schema]:
+    """For Ray. Its pickling of a whole table gives up the interpreter's lock dozens of times."""
+    return snapshot.columns, snapshot.schema
+
+
+def put_together(columns: list[pa.ChunkedArray], schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
 def decode(snapshot: pa.Table | pa.RecordBatch) -> list[Segment]:
     """The segments' rows and token ids are views of the snapshot."""
     columns: dict[str, list[Any]] = {}

@@ -113,8 +113,11 @@ class AnalyzerQueue:
                 plan, ended, self.ended = self._plan(), self.ended, []
                 self.in_flight.append(names := {segment.sequence for segment in plan.segments})
                 self.plans.append(plan)
-                stored = asyncio.ensure_future(self.pool.store(plan))
-                await asyncio.wait([stored])
+                stored: asyncio.Future[tuple[Any, set[str]]] = asyncio.Future()
+                try:
+                    stored.set_result(await self.pool.store(plan))
+                except Exception as error:  # it is dealt with below, in the snapshots' order
+                    stored.set_exception(error)
                 await self.calling.acquire()
             try:
                 self.last_call = time.monotonic()

@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 from analyzers.kernels.absorb import sample_positions
-from pipelines.formats.snapshot import Segment, encode
+from pipelines.formats.snapshot import Segment, encode, take_apart
 from serving.relay.checkpoints import Directory, least_rows, places_in_prompt
 from serving.relay.sequence import Sequence
 from serving.transport.ranks import Ranks
@@ -94,4 +94,4 @@ class Plan:
             if rows is None or samples.get(table, True) is None:
                 lost.add(segment.sequence)
         whole = [segment for segment in self.segments if segment.sequence not in lost]
-        return ray.put(encode(self.ranks.schema, whole)), lost
+        return ray.put(take_apart(encode(self.ranks.schema, whole))), lost

@@ -1,6 +1,7 @@
 """A real relay, shadow cache and analysis in one process. The test plays vLLM and Ray."""
 
 import asyncio
+from copy import deepcopy
 from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from prometheus_client import REGISTRY
 from analyzers.heads import Heads
 from pipelines.analysis.analysis import Analysis
 from pipelines.formats.marks import Marks
-from pipelines.formats.snapshot import Layout, decode
+from pipelines.formats.snapshot import Layout, decode, put_together
 from pipelines.messages import AnalysisResult, Measured, Verdict
 from pipelines.policy.rules import Policy
 from serving.engine.worker.shadow import ShadowWriter
@@ -36,7 +37,7 @@ TABLE = torch.randn(1000, *LAYOUT.heads.row_shape, generator=torch.Generator().m
 def alone(monkeypatch):
     monkeypatch.setattr(AnalyzerClient, "_discover", lambda _: asyncio.sleep(0))
     monkeypatch.setattr(REGISTRY, "register", lambda _: None)
-    monkeypatch.setattr(snapshots, "ray", Mock(put=lambda table: table.take([*range(len(table))])))
+    monkeypatch.setattr(snapshots, "ray", Mock(put=lambda parts: put_together(*deepcopy(parts))))
 
 
 def rows_of(tokens):
