@@ -100,7 +100,8 @@ def scan_all(url: str, cases: list[Case], rule: str) -> list[Trial]:
 def answer(trials: list[Trial], name: str, cache: Path) -> None:
     """Fills in the replies. Equal prompts are answered once."""
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
+    # In float32, because a processor with no instructions for bfloat16 is five times slower in it.
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
 
     def render(trial: Trial) -> str:
         messages = trial.case.messages(trial.shown)
