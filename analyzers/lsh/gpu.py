@@ -1,8 +1,8 @@
 """One decoding step on a GPU, in Triton. It gives what `sampling` does, and never waits.
 
-The queries are hashed. For each head and page, one program counts collisions from the sorted
-tables, and another lists the keys to read. Many programs of one warp then fetch those keys and
-their values, and the results are merged by their log-sum-exp.
+The queries are hashed, and each sequence's mask is read once. For each head and page, one program
+counts collisions from the sorted tables, and another lists the keys to read. Many programs of one
+warp then fetch those keys and their values, and the results are merged by their log-sum-exp.
 """
 
 import math
@@ -24,6 +24,7 @@ ROWS = 64  # about how many keys one warp fetches; a power of 2
 # The bytes of keys, and of values, that it fetches at once. With fewer rows than the warp has
 # threads, ptxas waits for some of the loads before it starts the others.
 FETCHED = 8192
+SCANNED = tl.constexpr(1024)  # keys of a mask that a program reads at once; a divisor of PAGE
 # A key's rank is 0 if it is hidden, ALWAYS if it is read anyway, or else 1 more than its count.
 ALWAYS, RANKS = tl.constexpr(255), tl.constexpr(256)
 ONES = tl.constexpr(0x01010101)  # four keys' codes, flags or ranks are one word
@@ -54,13 +55,17 @@ def decode(
         *(q, lookup.planes, hashed, at_least, queries, tables, lookup.bits, dim, max(16, block_dim))
     )
 
+    unranked = q.new_empty((batch, pages, PAGE), dtype=torch.uint8)
+    shown, stride = (None, 0) if visible is None else (visible.view(torch.uint8), visible.stride(0))
+    mask_grid = batch, pages * PAGE // SCANNED.value
+    _read_mask[mask_grid](shown, length, indexed, unranked, stride, recent)
+
     ranks = q.new_empty((queries, pages, PAGE), dtype=torch.uint8)
     codes, stand_in = lookup.codes.view(torch.int32), lookup.codes.view(torch.int16)
     order, starts = (lookup.order, lookup.starts) if len(lookup.order) else (stand_in, stand_in)
-    shown = None if visible is None else visible.view(torch.uint8)
     _rank[queries, pages](
-        *(hashed, order, starts, codes, shown, length, indexed, ranks.view(torch.int32), at_least),
-        *(len(lookup.order), codes.shape[-1], 0 if shown is None else shown.stride(0), recent),
+        *(hashed, order, starts, codes, unranked.view(torch.int32), ranks.view(torch.int32)),
+        *(at_least, len(lookup.order), codes.shape[-1]),
         *(heads, group, tables, 2**lookup.bits, block_tables, LOOKED_UP // block_tables),
         num_warps=PAGE_WARPS,
     )
@@ -118,13 +123,6 @@ def _hash(
 
 
 @triton.jit
-def _before(words: tl.tensor, stop: int) -> tl.tensor:
-    """1 in the byte of each key before `stop`."""
-    keys = tl.minimum(-4 * words + stop, 4)
-    return tl.where(keys > 0, ONES >> (32 - 8 * tl.maximum(keys, 1)), 0)
-
-
-@triton.jit
 def _total(flags: tl.tensor) -> tl.tensor:
     """The sum of a page's bytes, each 0 or 1."""
     return tl.sum((tl.sum(tl.reshape(flags, (_PAGE // 16, 4)), 1) * ONES) >> 24)
@@ -135,25 +133,41 @@ def _after_sinks(visible: tl.tensor, length: int) -> tl.tensor:
     """The position after the first few keys that are visible."""
     first, seen, stop = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
     while (seen < _SINKS) & (first < length):
-        keys = first + tl.arange(0, 1024)
+        keys = first + tl.arange(0, SCANNED)
         shown = tl.load(visible + keys, keys < length, 0).to(tl.int32)
         stop += tl.sum((seen + tl.cumsum(shown) < _SINKS).to(tl.int32))
-        first, seen = first + 1024, seen + tl.sum(shown)
+        first, seen = first + SCANNED, seen + tl.sum(shown)
     return stop
 
 
-@triton.jit(do_not_specialize=["sorted_pages", "visible_stride", "recent"])
+@triton.jit(do_not_specialize=["visible_stride", "recent"])
+def _read_mask(
+    visible: tl.tensor, lengths: tl.tensor, indexed: tl.tensor, unranked: tl.tensor,
+    visible_stride: int, recent: int,
+) -> None:  # fmt: skip
+    """Writes the ranks that a sequence's keys have with no collision, for all of its heads."""
+    length = tl.load(lengths).to(tl.int32)
+    first_recent = tl.minimum(length - recent, tl.load(indexed).to(tl.int32))
+    sequence = tl.program_id(0).to(tl.int64)
+    keys = tl.program_id(1) * SCANNED + tl.arange(0, SCANNED)
+    if visible is None:
+        shown, sinks = keys < length, _SINKS
+    else:
+        visible += sequence * visible_stride
+        shown, sinks = tl.load(visible + keys, keys < length, 0) != 0, _after_sinks(visible, length)
+    rank = tl.where(shown, tl.where((keys < sinks) | (keys >= first_recent), ALWAYS, 1), 0)
+    tl.store(unranked + sequence * tl.num_programs(1) * SCANNED + keys, rank.to(tl.uint8))
+
+
+@triton.jit(do_not_specialize=["sorted_pages"])
 def _rank(
-    hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, codes: tl.tensor, visible: tl.tensor,
-    lengths: tl.tensor, indexed: tl.tensor, ranks: tl.tensor, at_least: tl.tensor,
-    sorted_pages: int, code_words: int, visible_stride: int, recent: int, HEADS: tl.constexpr,
+    hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, codes: tl.tensor, unranked: tl.tensor,
+    ranks: tl.tensor, at_least: tl.tensor, sorted_pages: int, code_words: int, HEADS: tl.constexpr,
     GROUP: tl.constexpr, TABLES: tl.constexpr, BUCKETS: tl.constexpr, BLOCK_TABLES: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Ranks a page's keys. `at_least` gains those to sample from that have each rank or more, and
     at ALWAYS the exact ones."""
-    length = tl.load(lengths).to(tl.int32)
-    first_recent = tl.minimum(length - recent, tl.load(indexed).to(tl.int32))
     head, page, pages = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     hashed, ranks = hashed + head * TABLES, ranks + (head * pages + page) * (_PAGE // 4)
     local = tl.arange(0, _PAGE // 4)
@@ -169,18 +183,12 @@ def _rank(
         for table in tl.range(TABLES, loop_unroll_factor=4):
             theirs = tl.load(codes + table * code_words + unsorted, unsorted < code_words, 0)
             counts += equal_bytes(tl.load(hashed + table) * ONES, theirs)
-    if visible is None:
-        shown, sinks = _before(words, length), _SINKS
-    else:
-        visible += head // HEADS * visible_stride
-        four = tl.arange(0, 4)[None, :]
-        keys = 4 * words[:, None] + four
-        shown = tl.sum(tl.load(visible + keys, keys < length, 0).to(tl.int32) << (8 * four), 1)
-        sinks = _after_sinks(visible, length)
-    exact = shown & (_before(words, sinks) | ~_before(words, first_recent))
-    found = ((counts + ONES) & (shown * 255)) | (exact * ALWAYS)
+    least = tl.load(unranked + head // HEADS * pages * (_PAGE // 4) + words)
+    exact = (least >> 7) & ONES
+    sampled = (least & ONES) ^ exact
+    found = least + (counts & (sampled * 255))
     tl.store(ranks + local, found)
-    each, rank, left = tl.arange(0, RANKS), tl.full((), 1, tl.int32), _total(shown ^ exact)
+    each, rank, left = tl.arange(0, RANKS), tl.full((), 1, tl.int32), _total(sampled)
     totals = tl.where(each == ALWAYS, _total(exact), 0)
     while left > 0:
         totals = tl.where(each == rank, left, totals)

@@ -80,7 +80,7 @@ def check_replay():
             launch()
         tensors = q, k[:, :, :length], v[:, :, :length], visible[:, None, None, :length]
         torch.testing.assert_close(output, lsh.attention(*tensors)[:, :, 0], atol=1e-3, rtol=0)
-    assert (len(launches), len(lookup.order), int(sizes[1])) == (5, 1, first + 3)
+    assert (len(launches), len(lookup.order), int(sizes[1])) == (6, 1, first + 3)
 
 
 @pytest.mark.gpu
@@ -114,7 +114,7 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, hidden):
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     step((1, 4, 1, 300, 128, 128, hidden, LSHAttention(100)), "cpu", torch.bfloat16)
-    assert [kernel.metadata.shared < 48 * 1024 for kernel in compiled] == [True] * 5
+    assert [kernel.metadata.shared < 48 * 1024 for kernel in compiled] == [True] * 6
 
 
 if __name__ == "__main__":
