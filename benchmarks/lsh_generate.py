@@ -12,19 +12,16 @@ For the 8B shape, each sequence of that length takes 16 GiB with its index.
 import argparse
 import gc
 import statistics
-import time
 from contextlib import nullcontext
-from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from harness.results import add_json_flag, finish, save, spread
-from harness.shape import DEVICE
+from harness.tokens import fill, token_times
 from random_weights import random_model
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from tqdm import trange
 from transformers import AttentionInterface, CompileConfig, PreTrainedModel, StaticCache
 
 from analyzers import LSHAttention, LSHKVCache
@@ -45,34 +42,19 @@ def unmasked(_: Any, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___: Any) -> t
     return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2), None
 
 
-class Clock(list[float]):
-    """A streamer. `generate` has waited for each token that it gets."""
-
-    def put(self, _: Tensor) -> None:
-        self.append(1000 * time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def milliseconds(model: PreTrainedModel, case: str, batch: int, length: int, tokens: int) -> list:
-    config, room = model.config, -(-(length + WARM_UP + tokens + 1) // 1024) * 1024
-    cache = StaticCache(config, room)
+    room = -(-(length + WARM_UP + tokens + 1) // 1024) * 1024
+    cache = StaticCache(model.config, room)
     if case == "lsh":
         cache = LSHKVCache(LSHAttention(TABLES, 32, RATIO), max_cache_len=room)
-    shape = 2, batch, config.num_key_value_heads, length, config.head_dim
-    for layer in trange(config.num_hidden_layers, desc="filling", leave=False):
-        cache.update(*torch.randn(shape, dtype=model.dtype, device=DEVICE), layer)
-    ids, clock = torch.randint(config.vocab_size, (batch, length + 1), device=DEVICE), Clock()
-    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": WARM_UP + tokens}
-    options |= {"do_sample": False, "eos_token_id": None, "compile_config": CompileConfig()}
-    options["compile_config"]._compile_all_devices = True
+    fill(model, cache, batch, length)
+    compiled = CompileConfig()
+    compiled._compile_all_devices = True
     model.set_attn_implementation(CASES[case])
     torch.compiler.reset()
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if case.endswith("cudnn") else nullcontext():
-        model.generate(ids, cache=cache, streamer=clock, **options)
-    assert cache.get_seq_length() == length + WARM_UP + tokens
-    return [after - before for before, after in pairwise(clock[WARM_UP:])]
+        times = token_times(model, cache, batch, WARM_UP + tokens, compile_config=compiled)
+    return times[WARM_UP:]
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""A whole token of a transformers model at a long context: its time, and the GPU's memory.
+"""A whole token of `generate` at a long context, not compiled: its time, and the GPU's memory.
 
     python benchmarks/lsh_split.py MODEL [--length 98304] [--json FILE]
 
@@ -11,10 +11,10 @@ import gc
 from functools import partial
 
 import torch
-from harness.results import add_json_flag, finish, seconds, spread
+from harness.results import add_json_flag, finish, spread
 from harness.shape import DEVICE
+from harness.tokens import fill, token_times
 from random_weights import random_model
-from tqdm import trange
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from analyzers import LSHAttention, LSHKVCache
@@ -22,20 +22,13 @@ from analyzers.lsh.attention import RATIO, TABLES
 
 
 def decode(model: PreTrainedModel, cache: Cache, length: int, tokens: int) -> dict:
-    config = model.config
-    shape = 2, 1, config.num_key_value_heads, length, config.head_dim
-    for layer in trange(config.num_hidden_layers, desc="filling", leave=False):
-        cache.update(*torch.randn(shape, dtype=model.dtype, device=DEVICE), layer)
-    ids = torch.randint(config.vocab_size, (tokens + 2, 1, 1), device=DEVICE)
-    steps = [partial(model, each, None, None, cache) for each in ids]  # no mask, no positions
-    first = seconds(steps[0])  # which builds the index, and compiles
-    steps[1]()
+    fill(model, cache, 1, length)
+    first, _ = token_times(model, cache, 1, 2)  # which builds the index, and compiles
     if on_a_gpu := DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    times = [1000 * seconds(step) for step in steps[2:]]
-    assert cache.get_seq_length() == length + len(ids)
+    times = token_times(model, cache, 1, tokens + 1)[1:]
     peak = torch.cuda.max_memory_allocated() if on_a_gpu else 0
-    return {"first_token_seconds": first, "token_ms": times, "peak_gpu_bytes": peak}
+    return {"first_token_seconds": first / 1000, "token_ms": times, "peak_gpu_bytes": peak}
 
 
 @torch.inference_mode()

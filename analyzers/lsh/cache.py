@@ -22,8 +22,8 @@ class LSHKVCache(Cache):
     """Keys and values by layer, with an index that hashes each key once.
 
     `exact_layers` keep exact attention. With `device="cpu"` under a model on a GPU, the other
-    layers' keys, values and tables stay in CPU memory. With `max_cache_len` it is a static cache,
-    whose steps `generate` compiles. `settings` are those of `LSHAttention`.
+    layers' keys, values and sorted tables stay in CPU memory. With `max_cache_len` it is a static
+    cache, whose steps `generate` compiles. `settings` are those of `LSHAttention`.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """The hash codes of a growing list of keys."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,7 @@ SINKS = 4  # first tokens. Their keys are unlike all others, so they are always 
 BLOCK = 128  # consecutive keys that share one centre
 PAGE = 8192  # keys in one set of sorted tables
 HASH_CHUNK = 2048  # keys hashed at once
+Sort = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # takes codes, and the number of buckets
 
 
 class GrowingTensor:
@@ -47,6 +49,13 @@ class GrowingTensor:
         if self.length:
             self.tensor.copy_(old.narrow(self.dim, 0, self.length))
 
+    def pin(self, gpu: torch.device) -> None:
+        """Lets that GPU's kernels read the room in CPU memory, until it is resized or copied."""
+        if self.length and not self.room.is_pinned():
+            self.room = self.room.pin_memory()
+            # Torch knows nothing of those kernels, and would hand the memory out while they run.
+            weakref.finalize(self.room, torch.cuda.synchronize, gpu).atexit = False
+
 
 class Index:
     """Nothing about a key depends on a later one, so it is the same however the keys arrive.
@@ -80,36 +89,37 @@ class Index:
         planes = hyperplanes(self.tables, vectors.shape[-1], self.seed, vectors.device)
         return simhash(vectors.detach().float(), planes) >> (BITS - self.bits)
 
-    def sort_pages(self, sort: Callable[[Tensor, int], tuple[Tensor, Tensor]]) -> None:
-        """Puts sorted tables in place of each full page's codes. `sort` gets the buckets' count."""
+    def sort_pages(self, sort: Sort, home: torch.device) -> None:
+        """Puts sorted tables, kept on `home`, in place of each full page's codes."""
         codes = self.codes.tensor
         if pages := self.codes.length // PAGE:
             for page in codes.split(PAGE, -1)[:pages]:
                 order, starts = sort(page.contiguous(), 2**self.bits)
-                self.order.append(order[None])
-                self.starts.append(starts[None])
+                self.order.append(order[None].to(home))
+                self.starts.append(starts[None].to(home))
             self.codes = GrowingTensor(3, 64, least=64)
             self.codes.append(codes[..., pages * PAGE :])
 
     def all_codes(self) -> Tensor:
         """Those of the sorted pages too, which it must work out."""
-        codes = []
+        codes, device = [], self.codes.room.device
         for page in range(self.order.length):
-            order, starts = self.order.room[page].long(), self.starts.room[page, ..., 1:].long()
-            places = torch.arange(PAGE, device=order.device).expand_as(order).contiguous()
+            order = self.order.room[page].to(device).long()
+            starts = self.starts.room[page, ..., 1:].to(device).long()
+            places = torch.arange(PAGE, device=device).expand_as(order).contiguous()
             ascending = torch.searchsorted(starts, places, right=True).byte()
             codes.append(torch.empty_like(ascending).scatter_(-1, order, ascending))
         return torch.cat([*codes, self.codes.tensor], -1)
 
     def extend(self, keys: Tensor, real: Tensor | None, device: torch.device) -> None:
-        """Hash the new ones of all `keys`, on `device`. `real` is [batch, length]: not padding."""
+        """Index the new ones of all `keys`, on `device`. `real` is [batch, length]: not padding."""
         for start in range(self.length, keys.shape[2], HASH_CHUNK):
-            new = keys[:, :, start : start + HASH_CHUNK].detach().float()
+            new = keys[:, :, start : start + HASH_CHUNK].detach().to(device).float()
             here = new.new_ones(new.shape[::2]) if real is None else real[:, start:][:, :HASH_CHUNK]
             self._add_centres(new, here[:, None, :, None].float(), start)
             blocks = torch.arange(start, start + new.shape[2], device=new.device) // BLOCK
             centred = new - self.centres.tensor[:, :, blocks]
-            self.codes.append(self.hash(centred.to(device)).to(keys.device))
+            self.codes.append(self.hash(centred))
             self.norms.append(centred.norm(dim=-1))
 
     def _add_centres(self, new: Tensor, real: Tensor, start: int) -> None:

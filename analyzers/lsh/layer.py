@@ -19,7 +19,11 @@ LAYER_OF_KEYS = WeakIdKeyDictionary()
 
 
 class LSHLayer(DynamicLayer):
-    """It is exact if `lsh` is None."""
+    """It is exact if `lsh` is None.
+
+    It is *split* if its home is the CPU and its keys come from a GPU. That GPU then samples them
+    where they are, in pinned memory, and keeps only the small parts of the index itself.
+    """
 
     is_initialized: bool
     keys: Any
@@ -29,12 +33,17 @@ class LSHLayer(DynamicLayer):
     def __init__(self, lsh: LSHAttention | None, home: torch.device | None) -> None:
         super().__init__()
         self.lsh, self.home = lsh, home  # `home` is the device to store on; None: the model's
+        self.gpu: torch.device | None = None  # if it is split
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self._check(keys, values)
         self._follow_edits()
+        if self.home and self.home.type == "cpu" and not self.stored[0].length:
+            self.gpu = keys.device if keys.is_cuda else None
         for stored, part in zip(self.stored, (keys, values), strict=True):
             stored.append(part.detach().to(self.home or part.device))
+            if self.gpu:
+                stored.pin(self.gpu)
         self._publish()
         return self._published
 
@@ -78,15 +87,20 @@ class LSHLayer(DynamicLayer):
         self._follow_edits()
         (keys, values), lsh = self._published, self.lsh
         check_query(query, keys, "query")
-        q, length = query.to(keys.device), keys.shape[2]
+        device = self.gpu if self.gpu and self.samples else keys.device
+        q, length = query.to(device), keys.shape[2]
         mask = full_mask(mask, q, length)
         if not (lsh and self.samples):
             return _attend_exactly(q, keys, values, mask, scale).to(query)
         if self.index.length < max(1, length - lsh.recent):  # the latest keys are read anyway
-            self.index.extend(keys, real_keys(mask), query.device)
+            self.index.extend(keys, real_keys(mask), device)
         if not (q.shape[2] == 1 and step.is_plain(mask) and step.has_kernels(keys, values)):
-            return lsh.attend(self.index, q, keys, values, mask, scale).to(query.device)
-        self.index.sort_pages(step.kernels_for(keys).sort)
+            output = lsh.attend(self.index, q, keys.to(device), values.to(device), mask, scale)
+            return output.to(query.device)
+        self.index.sort_pages(step.kernels_for(q).sort, keys.device)
+        if self.gpu:
+            for part in (*self.stored, self.index.order, self.index.starts):
+                part.pin(self.gpu)
         scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
         k, v = (stored.room for stored in self.stored)
         visible = None if mask is None else mask[:, 0, 0]

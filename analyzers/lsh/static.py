@@ -105,7 +105,7 @@ class StaticLSHLayer(LSHLayer):
             real = F.pad(real.expand(len(keys), -1), (0, keys.shape[2] - real.shape[1]), value=True)
         index.extend(keys, real, keys.device)
         if anew:
-            index.sort_pages(step.kernels_for(keys).sort)
+            index.sort_pages(step.kernels_for(keys).sort, keys.device)
             room = self.stored[0].room.shape[2]
             index.codes.resize(room - index.order.length * PAGE)
             index.norms.resize(room)

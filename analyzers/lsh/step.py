@@ -1,4 +1,4 @@
-"""One decoding step, on whichever device has the keys, and the same as an op for torch.compile."""
+"""One decoding step, on whichever device has the query, and the same as an op for torch.compile."""
 
 from types import ModuleType
 
@@ -9,8 +9,8 @@ from analyzers.lsh import cpu, gpu
 from analyzers.lsh.sampling import Draw, Lookup
 
 
-def kernels_for(keys: Tensor) -> ModuleType:
-    return gpu if keys.is_cuda else cpu
+def kernels_for(tensor: Tensor) -> ModuleType:
+    return gpu if tensor.is_cuda else cpu
 
 
 def has_kernels(keys: Tensor, values: Tensor) -> bool:
@@ -29,12 +29,13 @@ def decode(
     """`q` is [batch, heads, dim]. `k` and `v` are contiguous, and may be longer than `length`.
 
     `visible` is [batch, length or more], or None for all keys. `lookup` has the first `indexed`
-    keys, and all later ones are read.
+    keys, and all later ones are read. For a `q` on a GPU, `k`, `v` and the sorted tables may be in
+    pinned CPU memory.
     """
     if visible is not None and visible.stride(1) != 1:
         visible = visible.contiguous()
-    with torch.cuda.device_of(k):
-        return kernels_for(k).decode(lookup, draw, q, k, v, visible, length, indexed, scale)
+    with torch.cuda.device_of(q):
+        return kernels_for(q).decode(lookup, draw, q, k, v, visible, length, indexed, scale)
 
 
 @torch.library.custom_op("headwatch::lsh_decode", mutates_args=())

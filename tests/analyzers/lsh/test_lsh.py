@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from itertools import pairwise
 
 import pytest
 import torch
@@ -137,7 +138,7 @@ def test_sorted_tables_replace_the_codes_and_take_under_a_third_of_the_cache():
     built = LSHAttention.for_context(100_000).new_index()
     built.extend(k, None, k.device)
     codes = built.all_codes()
-    built.sort_pages(cpu.sort)
+    built.sort_pages(cpu.sort, k.device)
     assert (built.order.length, built.codes.length) == (3, 100)
     assert torch.equal(built.all_codes(), codes)
     assert built.nbytes < (k.nbytes + v.nbytes) / 3
@@ -233,7 +234,28 @@ def test_the_split_keeps_keys_on_the_cpu_and_answers_on_the_gpu():
     cache.update(k, v, 0)
     torch.testing.assert_close(cache.attention_with_lsh(q, 0), exact(q, k, v).float())
     assert cache.get(0)[0].is_cpu
-    assert cache.layers[0].index.codes.tensor.is_cpu
+    assert cache.layers[0].index.order.tensor.is_cpu
+
+
+@pytest.mark.gpu
+def test_the_split_gives_what_a_cache_on_the_gpu_does():
+    """Through a growth, a newly sorted page, a mask that no kernel takes, a copy and a crop."""
+    q, k, v = tensors(2 * index.PAGE + 100, 1, torch.bfloat16, "cuda")
+    shown = (torch.arange(k.shape[2]) >= torch.tensor([[0], [30]]))[:, None, None].cuda()
+
+    def outputs(cache):
+        for start, stop in pairwise([0, 9000, 9001, k.shape[2] - 1, k.shape[2]]):
+            cache.update(k[:, :, start:stop], v[:, :, start:stop], 0)
+            yield cache.attention_with_lsh(q, 0, shown[..., :stop])
+        assert cache.layers[0].index.order.length == 2
+        yield cache.attention_with_lsh(q, 0, shown.float().log())
+        yield copy.deepcopy(cache).attention_with_lsh(q, 0)
+        cache.crop(-500)
+        yield cache.attention_with_lsh(q, 0)
+
+    split = LSHKVCache(device="cpu")
+    torch.testing.assert_close([*outputs(split)], [*outputs(LSHKVCache())], atol=0, rtol=0)
+    assert all(part.is_cpu for part in split.get(0))
 
 
 Q, K, V = tensors(10)

@@ -43,7 +43,7 @@ def step(case, device, dtype):
         visible[-1, :hidden], mask = False, visible[:, None, None]
     index, known = lsh.new_index(), max(1, length - lsh.recent)
     index.extend(k[:, :, :known], visible[:, :known] if hidden else None, q.device)
-    index.sort_pages(gpu.sort)
+    index.sort_pages(gpu.sort, k.device)
     output = gpu.decode(Lookup.of(index), lsh.draw, q[:, :, 0], k, v, visible, length, known, 0.2)
     assert index.order.length == known // PAGE
     return output, partial(lsh.attend, index, q, k[:, :, :length], v[:, :, :length], mask, 0.2)

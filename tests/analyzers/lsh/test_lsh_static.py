@@ -161,3 +161,11 @@ def test_what_a_static_cache_refuses():
         LSHKVCache(max_cache_len=99, device="cpu")
     with pytest.raises(ValueError, match=r"^max_cache_len"):
         LSHKVCache(max_cache_len=0)
+
+
+@pytest.mark.gpu
+def test_a_split_cache_generates_what_one_on_the_gpu_does():
+    model, lsh = new_model(device="cuda"), LSHAttention(12, 128, 0.1)
+    split, whole = LSHKVCache(lsh, device="cpu"), LSHKVCache(lsh)
+    assert share_alike(*(logits(model, cache, PAGE - 20, 100) for cache in (split, whole))) == 1
+    assert split.layers[1].index.order.tensor.is_pinned()
