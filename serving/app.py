@@ -126,7 +126,7 @@ def application(
         deployment(name, PolicyActor, 0, {}, HEAD if on_head else {}).bind(*policy_arguments, n)
         for n, name in enumerate(names)
     ]
-    # HAProxy chooses the replica itself (`HAPROXY_BALANCE`), and Serve then refuses a router.
+    # HAProxy chooses the replica itself (`haproxy_balance`), and Serve then refuses a router.
     haproxy = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
     router = {} if haproxy else {"request_router_class": SessionRouter}
     edit_key = f"policy/{uuid4().hex}"

@@ -8,9 +8,11 @@ configMapGenerator:
   - {name: headwatch-policy, files: [policy.yaml]}
   - name: headwatch-environment
     envs: [environment.env]
-    literals:  # Equal X-Session-Id headers reach one replica. That file cannot hold two lines.
+    # Equal X-Session-Id headers reach one replica, and HAProxy notices a client that leaves.
+    literals:  # That file cannot hold a value of several lines.
       - |-
         RAY_SERVE_HAPROXY_BALANCE_ALGORITHM=hash req.fhdr(x-session-id),word(1,\r)
         hash-type consistent
+        no option splice-request
 generatorOptions:
   disableNameSuffixHash: true  # an edit of the policy must reach the pods that are running

@@ -19,7 +19,7 @@ from pipelines.errors import UserError
 from serving import garbage
 from serving.console import StartLog, progress, quiet
 from serving.embedded.cluster import abandon, embedded_ray
-from serving.embedded.environment import HAPROXY_BALANCE, prepare_environment
+from serving.embedded.environment import haproxy_balance, prepare_environment
 from serving.settings.model import Settings
 
 APPLICATION = "headwatch"
@@ -123,8 +123,7 @@ def connected_ray(address: str, folder: Path) -> Iterator[None]:
     import ray
 
     env = {name: value for name, value in os.environ.items() if name.startswith("VLLM_LOGGING_")}
-    balance = "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM"  # a Serve that we start inherits it
-    env[balance] = os.environ.get(balance, HAPROXY_BALANCE)
+    env |= haproxy_balance()  # a Serve that we start inherits it
     with chdir(folder):  # Ray puts the working folder on its workers' path
         try:
             ray.init(address, logging_level="ERROR", runtime_env={"env_vars": env})

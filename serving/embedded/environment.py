@@ -17,10 +17,13 @@ HAPROXY_FILES = {  # short, as Serve adds a node id and a socket's path may have
     "EXPORTER_SOCKET_PATH": "exporter",
     "METRICS_SOCKET_PATH": "metrics",
 }
+BALANCE_VARIABLE = "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM"
 # Equal `X-Session-Id` headers reach one replica, and requests without one take turns. `word` makes
-# an empty header count as none. Serve has no variable for the second line, which keeps most
-# sessions in place when a replica is added, and lets a retry avoid a replica that has died.
-HAPROXY_BALANCE = "hash req.fhdr(x-session-id),word(1,\\r)\nhash-type consistent"
+# an empty header count as none. The second line keeps most sessions in place when a replica is
+# added, and lets a retry avoid a replica that has died.
+BY_SESSION = "hash req.fhdr(x-session-id),word(1,\\r)\nhash-type consistent"
+# After splicing a body's last bytes, HAProxy 2.8 does not notice that the client leaves.
+NO_SPLICING = "no option splice-request"
 # Ray's housekeeping is paced for a cluster, and here it takes its time from the model.
 QUIET_RAY = {
     "RAY_enable_worker_prestart": "0",  # one a core, and none has our runtime environment
@@ -31,6 +34,11 @@ QUIET_RAY = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
 }
+
+
+def haproxy_balance() -> dict[str, str]:
+    """Serve pastes this into HAProxy's defaults, and has no other variable for further lines."""
+    return {BALANCE_VARIABLE: f"{os.environ.get(BALANCE_VARIABLE, BY_SESSION)}\n{NO_SPLICING}"}
 
 
 def keep_vllm_local() -> None:
@@ -76,7 +84,6 @@ def prepare_environment(host: str | None, folder: Path) -> None:
         "FREEZE_GC_ON_STARTUP": 1,
         "DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": 0,
         "HAPROXY_HARD_STOP_AFTER_S": 600,  # streams that outlast it end when replicas come or go
-        "HAPROXY_BALANCE_ALGORITHM": HAPROXY_BALANCE,
         # These files and ports are fixed by default, and two servers would share them.
         "HAPROXY_STATS_PORT": stats_port,
         "HAPROXY_METRICS_PORT": metrics_port,
@@ -88,3 +95,4 @@ def prepare_environment(host: str | None, folder: Path) -> None:
     }
     for name, value in fast_path.items():
         os.environ.setdefault(f"RAY_SERVE_{name}", str(value))
+    os.environ.update(haproxy_balance())

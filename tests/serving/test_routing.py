@@ -9,7 +9,7 @@ import yaml
 
 from pipelines.actors.router import SessionRouter
 from serving import app
-from serving.embedded.environment import HAPROXY_BALANCE
+from serving.embedded.environment import BALANCE_VARIABLE, haproxy_balance
 from tests.k8s.tools import K8S
 
 SESSIONS = [f"chat-{number}" for number in range(300)]
@@ -58,7 +58,13 @@ def test_the_replicas_have_the_router_unless_haproxy_chooses(monkeypatch, haprox
     assert config.request_router_class.endswith(".SessionRouter") == (haproxy == "0")
 
 
-def test_the_manifests_balance_as_the_embedded_ray_does():
+def test_the_manifests_balance_as_the_embedded_ray_does(monkeypatch):
+    monkeypatch.delenv(BALANCE_VARIABLE, raising=False)
     maps = yaml.safe_load((K8S / "base" / "kustomization.yaml").read_text())["configMapGenerator"]
     (environment,) = [each for each in maps if each["name"] == "headwatch-environment"]
-    assert f"RAY_SERVE_HAPROXY_BALANCE_ALGORITHM={HAPROXY_BALANCE}" in environment["literals"]
+    assert f"{BALANCE_VARIABLE}={haproxy_balance()[BALANCE_VARIABLE]}" in environment["literals"]
+
+
+def test_a_users_own_way_to_balance_keeps_splicing_off(monkeypatch):
+    monkeypatch.setenv(BALANCE_VARIABLE, "leastconn")
+    assert haproxy_balance() == {BALANCE_VARIABLE: "leastconn\nno option splice-request"}

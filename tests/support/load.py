@@ -92,7 +92,10 @@ def load(url, lengths, headers=None):
 
 
 def send_unread(port, name, **fields):
-    """A request whose response nobody reads. It never draws the tiny model's NaN token."""
+    """A request whose response nobody reads. It never draws the tiny model's NaN token.
+
+    The body follows the headers in a packet of its own, as it does from httpx.
+    """
     body = json.dumps(
         {"prompt": "Once", "ignore_eos": True, "logit_bias": {POISON: -100}, **fields}
     )
@@ -101,6 +104,8 @@ def send_unread(port, name, **fields):
     connection.connect(("127.0.0.1", port))
     connection.sendall(
         f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nX-Request-Id: {name}\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n".encode()
     )
+    time.sleep(0.1)
+    connection.sendall(body.encode())
     return connection
