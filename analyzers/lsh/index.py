@@ -87,7 +87,8 @@ class Index:
     def hash(self, vectors: Tensor) -> Tensor:
         """[..., n, dim] gives uint8 [..., tables, n]."""
         planes = hyperplanes(self.tables, vectors.shape[-1], self.seed, vectors.device)
-        return simhash(vectors.detach().float(), planes) >> (BITS - self.bits)
+        with torch.cuda.device_of(vectors):  # Triton launches on the current device
+            return simhash(vectors.detach().float(), planes) >> (BITS - self.bits)
 
     def sort_pages(self, sort: Sort, home: torch.device) -> None:
         """Puts sorted tables, kept on `home`, in place of each full page's codes."""

@@ -38,12 +38,10 @@ class LSHLayer(DynamicLayer):
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self._check(keys, values)
         self._follow_edits()
-        if self.home and self.home.type == "cpu" and not self.stored[0].length:
+        if self.home and self.home.type == "cpu" and not self.index.length:
             self.gpu = keys.device if keys.is_cuda else None
         for stored, part in zip(self.stored, (keys, values), strict=True):
             stored.append(part.detach().to(self.home or part.device))
-            if self.gpu:
-                stored.pin(self.gpu)
         self._publish()
         return self._published
 
@@ -72,6 +70,9 @@ class LSHLayer(DynamicLayer):
         return GrowingTensor(2)
 
     def _publish(self) -> None:
+        if self.gpu:
+            for stored in self.stored:
+                stored.pin(self.gpu)
         self.keys, self.values = self._published = self.stored[0].tensor, self.stored[1].tensor
         self.is_initialized, self.device = True, self.keys.device
         LAYER_OF_KEYS[self.keys] = ref(self)
@@ -85,6 +86,8 @@ class LSHLayer(DynamicLayer):
 
     def attend(self, query: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
         self._follow_edits()
+        if self.gpu and not self.keys.is_pinned():  # as in a copy of the layer
+            self._publish()
         (keys, values), lsh = self._published, self.lsh
         check_query(query, keys, "query")
         device = self.gpu if self.gpu and self.samples else keys.device
@@ -94,13 +97,15 @@ class LSHLayer(DynamicLayer):
             return _attend_exactly(q, keys, values, mask, scale).to(query)
         if self.index.length < max(1, length - lsh.recent):  # the latest keys are read anyway
             self.index.extend(keys, real_keys(mask), device)
-        if not (q.shape[2] == 1 and step.is_plain(mask) and step.has_kernels(keys, values)):
+        fast = q.shape[2] == 1 and step.is_plain(mask) and step.has_kernels(keys, values)
+        if fast or self.gpu:  # a split layer's codes leave the GPU as they are sorted
+            self.index.sort_pages(step.kernels_for(q).sort, keys.device)
+        if not fast:
             output = lsh.attend(self.index, q, keys.to(device), values.to(device), mask, scale)
             return output.to(query.device)
-        self.index.sort_pages(step.kernels_for(q).sort, keys.device)
         if self.gpu:
-            for part in (*self.stored, self.index.order, self.index.starts):
-                part.pin(self.gpu)
+            self.index.order.pin(self.gpu)
+            self.index.starts.pin(self.gpu)
         scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
         k, v = (stored.room for stored in self.stored)
         visible = None if mask is None else mask[:, 0, 0]
