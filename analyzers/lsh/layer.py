@@ -90,10 +90,11 @@ class LSHLayer(DynamicLayer):
             self._publish()
         (keys, values), lsh = self._published, self.lsh
         check_query(query, keys, "query")
-        device = self.gpu if self.gpu and self.samples else keys.device
+        samples = self.samples
+        device = self.gpu if self.gpu and samples else keys.device
         q, length = query.to(device), keys.shape[2]
         mask = full_mask(mask, q, length)
-        if not (lsh and self.samples):
+        if not (lsh and samples):
             return _attend_exactly(q, keys, values, mask, scale).to(query)
         if self.index.length < max(1, length - lsh.recent):  # the latest keys are read anyway
             self.index.extend(keys, real_keys(mask), device)
