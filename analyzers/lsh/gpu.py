@@ -1,11 +1,10 @@
 """One decoding step on a GPU, in Triton. It gives what `sampling` does, and never waits.
 
-The queries are hashed, and each sequence's mask is read once. For each head and page, one program
-counts collisions from the sorted tables, and another lists the keys to read. Many programs of one
-warp then fetch those keys and their values, and the results are merged by their log-sum-exp.
+The queries are hashed and multiplied with the centres, and each sequence's mask is read once. For
+each head and page, one program counts collisions from the sorted tables. Many programs of one warp
+then choose their keys and fetch them, so that one chooses while others wait for memory. The
+results are merged by their log-sum-exp.
 """
-
-import math
 
 import torch
 import triton
@@ -21,6 +20,8 @@ from analyzers.lsh.tally import add_ones, new_tally, read_words
 LOOKED_UP = 4096  # entries of the sorted tables that a program reads at once; at least 256
 PAGE_WARPS = 8  # warps of a program that works on a whole page
 ROWS = 64  # about how many keys one warp fetches; a power of 2
+FEWEST = 8  # warps that share a page, however few of its keys are read
+CENTRES = 8  # that a warp multiplies with its queries
 # The bytes of keys, and of values, that it fetches at once. With fewer rows than the warp has
 # threads, ptxas waits for some of the loads before it starts the others.
 FETCHED = 8192
@@ -70,26 +71,22 @@ def decode(
         num_warps=PAGE_WARPS,
     )
 
-    chosen = torch.empty_like(ranks, dtype=torch.int16)
-    counts, levels = (q.new_empty((queries, pages), dtype=torch.int32) for _ in range(2))
-    shares = torch.empty_like(levels, dtype=torch.float32)
-    to_centres = shares.new_empty((queries, pages, PAGE // BLOCK))
     norms, centres = lookup.norms, lookup.centres
-    offset = sampling.lot_offset(0, draw.seed) - 2**31
-    _choose[queries, pages](
-        *(q, centres, length, ranks, at_least, chosen, counts, levels, shares, to_centres),
-        *(centres.shape[2], offset, ratio, group, dim, block_dim),
-        num_warps=PAGE_WARPS,
+    to_centres = q.new_empty((queries, pages, PAGE // BLOCK), dtype=torch.float32)
+    _to_centres[batch * key_heads, pages * PAGE // BLOCK // CENTRES](
+        *(q, centres, to_centres, centres.shape[2], group, dim, block_dim, CENTRES), num_warps=1
     )
 
-    splits = math.ceil(min(ratio * PAGE + recent, most, PAGE) / ROWS)
+    splits = min(32, max(FEWEST, triton.next_power_of_2(int(ratio * PAGE / ROWS))))
     row_bytes = max(block_dim * k.element_size(), block_width * v.element_size())
-    sums = shares.new_empty((queries, pages * splits))
-    parts = shares.new_empty((*sums.shape, width))
+    chosen = torch.empty_like(ranks, dtype=torch.int16)
+    sums = to_centres.new_empty((queries, pages * splits))
+    parts = sums.new_empty((*sums.shape, width))
+    offset = sampling.lot_offset(0, draw.seed) - 2**31
     _attend[queries, splits, pages](
-        *(q, k, v, norms, lookup.chances, ranks, chosen, counts),
-        *(levels, shares, to_centres, parts, sums, k.shape[2], norms.shape[2], scale),
-        *(group, dim, width, block_dim, block_width, min(ROWS, max(1, FETCHED // row_bytes))),
+        *(q, k, v, norms, lookup.chances, length, ranks, at_least, chosen, to_centres, parts, sums),
+        *(k.shape[2], norms.shape[2], offset, ratio, scale, splits, group, dim, width),
+        *(block_dim, block_width, min(ROWS, max(1, FETCHED // row_bytes))),
         num_warps=1,
     )
     output = q.new_empty((batch, heads, width))
@@ -229,68 +226,77 @@ def _level(at_least: tl.tensor, ratio: float) -> tuple[tl.tensor, tl.tensor]:
     return level, tl.where(tied > 0, (room - above) / tl.maximum(tied, 1), 1.0)
 
 
-@triton.jit(do_not_specialize=["centre_room", "offset"])
-def _choose(
-    q: tl.tensor, centres: tl.tensor, lengths: tl.tensor, ranks: tl.tensor, at_least: tl.tensor,
-    chosen: tl.tensor, counts: tl.tensor, levels: tl.tensor, shares: tl.tensor,
-    to_centres: tl.tensor, centre_room: int, offset: int, ratio: float, GROUP: tl.constexpr,
-    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+@triton.jit(do_not_specialize=["centre_room"])
+def _to_centres(
+    q: tl.tensor, centres: tl.tensor, to_centres: tl.tensor, centre_room: int,
+    GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Lists the keys of a page that are read, and multiplies the query with its centres."""
-    head, page = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    part, runs, bits = head * tl.num_programs(1) + page, tl.arange(0, _PAGE // 16), tl.arange(0, 16)
-    places = runs[:, None] * 16 + bits[None, :]
-    rank = tl.load(ranks + part * _PAGE + places)
-    dims, local = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, _PAGE // _BLOCK)
-    blocks = (page * (_PAGE // _BLOCK) + local)[:, None]
-    query = tl.load(q + head * DIM + dims, dims < DIM, 0)
-    centres += head // GROUP * centre_room * DIM
-    own = tl.load(centres + blocks * DIM + dims, (blocks < centre_room) & (dims < DIM), 0)
-    tl.store(to_centres + part * (_PAGE // _BLOCK) + local, tl.sum(query.to(tl.float32) * own, 1))
+    """Multiplies some of a key head's centres with each of its queries."""
+    key_head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
+    blocks = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    centres += (key_head * centre_room + blocks[:, None]) * DIM
+    own = tl.load(centres + dims, (blocks[:, None] < centre_room) & (dims < DIM), 0)
+    for member in tl.static_range(GROUP):
+        head = key_head * GROUP + member
+        query = tl.load(q + head * DIM + dims, dims < DIM, 0).to(tl.float32)
+        tl.store(to_centres + head * tl.num_programs(1) * AT_ONCE + blocks, tl.sum(query * own, 1))
 
-    level, share = _level(at_least + head * RANKS, ratio)
-    first_lot = (tl.load(lengths).to(tl.int64) - 1) * _QUERY_STEP + offset + 2**31
-    lots = ((page * _PAGE + places).to(tl.int64) * _KEY_STEP + first_lot) & 0xFFFFFFFF
-    drawn = lots < tl.ceil(share * 2.0**32).to(tl.int64)
-    read = rank.to(tl.int32) > tl.where(drawn, level, level + 1)
+
+@triton.jit
+def _choose(
+    ranks: tl.tensor, chosen: tl.tensor, level: tl.tensor, share: tl.tensor, first_lot: tl.tensor,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Lists this program's keys that are read, and gives their number. The page's programs take 32
+    keys in turn, since the keys that a query reads often lie together."""
+    runs, bits = tl.arange(0, _PAGE // SPLITS // 16), tl.arange(0, 16)[None, :]
+    firsts = (runs // 2 * SPLITS + tl.program_id(1)) * 32 + runs % 2 * 16
+    places = firsts[:, None] + bits
+    lots = places.to(tl.uint32) * _KEY_STEP + first_lot.to(tl.uint32)
+    winning = tl.ceil(share * 2.0**32).to(tl.int64)
+    drawn = (lots <= (tl.minimum(winning, 2**32) - 1).to(tl.uint32)) & (winning > 0)
+    read = tl.load(ranks + places).to(tl.int32) > tl.where(drawn, level, level + 1)
     # For each run of 16 keys: a bit for each one that is read, and above those their number.
-    flags = tl.sum(tl.where(read, (1 << bits[None, :]) + (1 << 16), 0), 1)
+    flags = tl.sum(tl.where(read, (1 << bits) + (1 << 16), 0), 1)
     flags, found = flags & 0xFFFF, flags >> 16
     slots = tl.cumsum(found) - found
-    tl.store(counts + part, tl.sum(found))
-    tl.store(levels + part, level)
-    tl.store(shares + part, share.to(tl.float32))
     for taken in range(tl.max(found)):
         lowest = flags & -flags
         bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # its exponent
-        tl.store(chosen + part * _PAGE + slots + taken, (runs * 16 + bit).to(tl.int16), flags > 0)
+        tl.store(chosen + slots + taken, (firsts + bit).to(tl.int16), flags > 0)
         flags ^= lowest
+    tl.debug_barrier()  # other threads read the list
+    return tl.sum(found)
 
 
-@triton.jit(do_not_specialize=["key_room", "norm_room"])
+@triton.jit(do_not_specialize=["key_room", "norm_room", "offset"])
 def _attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, norms: tl.tensor, chances: tl.tensor,
-    ranks: tl.tensor, chosen: tl.tensor, counts: tl.tensor, levels: tl.tensor, shares: tl.tensor,
+    lengths: tl.tensor, ranks: tl.tensor, at_least: tl.tensor, chosen: tl.tensor,
     to_centres: tl.tensor, parts: tl.tensor, sums: tl.tensor, key_room: int, norm_room: int,
-    scale: float, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, BLOCK_WIDTH: tl.constexpr, GATHERED: tl.constexpr,
+    offset: int, ratio: float, scale: float, SPLITS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
+    GATHERED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the attention over some of a page's chosen keys, and their logits' log-sum-exp."""
-    head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    part, first = head * tl.num_programs(2) + tl.program_id(2), tl.program_id(2) * _PAGE
-    row = head // GROUP * key_room + first
+    head, first = tl.program_id(0).to(tl.int64), tl.program_id(2) * _PAGE
+    page = head * tl.num_programs(2) + tl.program_id(2)
+    part, row = page * SPLITS + tl.program_id(1), head // GROUP * key_room + first
     k, v, norms = k + row * DIM, v + row * WIDTH, norms + head // GROUP * norm_room + first
-    ranks, chosen = ranks + part * _PAGE, chosen + part * _PAGE
-    to_centres += part * (_PAGE // _BLOCK)
+    ranks, chosen = ranks + page * _PAGE, chosen + part * (_PAGE // SPLITS)
+    to_centres += page * (_PAGE // _BLOCK)
+    level, share = _level(at_least + head * RANKS, ratio)
+    first_lot = (tl.load(lengths).to(tl.int64) - 1) * _QUERY_STEP + offset + 2**31
+    first_lot += first.to(tl.int64) * _KEY_STEP
+    count = _choose(ranks, chosen, level, share, first_lot, SPLITS)
+    chances, share = chances + level * (_COSINES + 1), share.to(tl.float32)
     dims, widths = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_WIDTH)
-    count, share = tl.load(counts + part), tl.load(shares + part)
-    chances += tl.load(levels + part) * (_COSINES + 1)
-    slots, step = split * GATHERED + tl.arange(0, GATHERED), splits * GATHERED
-    listed = tl.load(chosen + slots, slots < _PAGE, 0).to(tl.int32)
+    slots = tl.arange(0, GATHERED)
+    listed = tl.load(chosen + slots, slots < count, 0).to(tl.int32)
     query = tl.load(q + head * DIM + dims, dims < DIM, 0).to(tl.float32)
     size = tl.sqrt(tl.sum(query * query))
     top, total, mixed = float("-inf"), 0.0, tl.zeros((BLOCK_WIDTH,), tl.float32)
-    for start in range(split * GATHERED, count, step):
+    for start in range(0, count, GATHERED):
         slots = start + tl.arange(0, GATHERED)
         keys, rows, inside = listed, listed[:, None], slots < count
         vectors = tl.load(k + (rows * DIM + dims), inside[:, None] & (dims < DIM), 0)
@@ -298,7 +304,7 @@ def _attend(
         sampled = tl.load(ranks + keys, inside, 0) != ALWAYS
         norm = tl.load(norms + keys, inside & (first + keys < norm_room), 1)
         own = tl.load(to_centres + keys // _BLOCK, inside, 0)
-        listed = tl.load(chosen + slots + step, slots + step < count, 0).to(tl.int32)
+        listed = tl.load(chosen + slots + GATHERED, slots + GATHERED < count, 0).to(tl.int32)
         products = tl.sum(query * vectors.to(tl.float32), 1)
         cosines = (products - own) / (size * norm)
         cosines = tl.clamp(tl.where(cosines == cosines, cosines, 0), -1, 1)
@@ -311,8 +317,8 @@ def _attend(
         mixed = mixed * rescale + tl.sum(weights[:, None] * values.to(tl.float32), 0)
         top, total = higher, total * rescale + tl.sum(weights)
     total = tl.where(total == 0, 1.0, total)
-    tl.store(parts + (part * splits + split) * WIDTH + widths, mixed / total, widths < WIDTH)
-    tl.store(sums + part * splits + split, top + tl.log(total))
+    tl.store(parts + part * WIDTH + widths, mixed / total, widths < WIDTH)
+    tl.store(sums + part, top + tl.log(total))
 
 
 @triton.jit(do_not_specialize=["count"])
