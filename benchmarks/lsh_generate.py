@@ -3,16 +3,16 @@
     python benchmarks/lsh_generate.py MODEL [--length 98304] [--batches 1 3] [--json FILE]
 
 Only the model's configuration is read. Its weights are random, and the context's keys and values
-are Gaussian, so there is no prefill and nothing is said of quality. The unmasked case also reads
-the cache's empty end, which is wrong but lets torch take its fastest kernel. The case with no
-attention is the limit. Each case takes a compilation, so `--cases` can choose among them.
+are Gaussian, so there is no prefill and nothing is said of quality. `sdpa` and `flex` are
+transformers' own. `grouped` is SDPA without the copies of the keys that transformers makes under a
+mask. `unmasked` is a bound for any exact way: it skips the mask, and so wrongly reads the cache's
+empty end. `none`, with no attention, is the limit for LSH. Each case takes a compilation.
 For the 8B shape, each sequence of that length takes 16 GiB with its index.
 """
 
 import argparse
 import gc
 import statistics
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,25 +21,27 @@ from harness.results import add_json_flag, finish, save, spread
 from harness.tokens import fill, token_times
 from random_weights import random_model
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, CompileConfig, PreTrainedModel, StaticCache
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    CompileConfig,
+    PreTrainedModel,
+    StaticCache,
+)
+from transformers.masking_utils import sdpa_mask
 
 from analyzers import LSHAttention, LSHKVCache
 from analyzers.lsh.attention import RATIO, TABLES
 
 WARM_UP = 8  # tokens, in which the step is compiled and recorded
-CASES = {
-    "sdpa": "sdpa",
-    "flex": "flex_attention",
-    "unmasked": "unmasked",
-    "unmasked-cudnn": "unmasked",
-    "lsh": "lsh",
-    "none": "none",
-}
+CASES = "sdpa", "flex", "grouped", "unmasked", "lsh", "none"
+EXACT = CASES[:3]
 
 
-def unmasked(_: Any, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:
-    return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2), None
+def grouped(
+    _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **__: Any
+) -> tuple[Tensor, None]:
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2), None
 
 
 def milliseconds(model: PreTrainedModel, case: str, batch: int, length: int, tokens: int) -> list:
@@ -50,11 +52,9 @@ def milliseconds(model: PreTrainedModel, case: str, batch: int, length: int, tok
     fill(model, cache, batch, length)
     compiled = CompileConfig()
     compiled._compile_all_devices = True
-    model.set_attn_implementation(CASES[case])
+    model.set_attn_implementation("flex_attention" if case == "flex" else case)
     torch.compiler.reset()
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if case.endswith("cudnn") else nullcontext():
-        times = token_times(model, cache, batch, WARM_UP + tokens, compile_config=compiled)
-    return times[WARM_UP:]
+    return token_times(model, cache, batch, WARM_UP + tokens, compile_config=compiled)[WARM_UP:]
 
 
 @torch.no_grad()
@@ -63,11 +63,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--length", type=int, default=98_304)
     parser.add_argument("--batches", type=int, nargs="+", default=[1])
-    parser.add_argument("--tokens", type=int, default=192, help="that are timed")
+    parser.add_argument("--tokens", type=int, default=512, help="that are timed")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
     add_json_flag(parser)
     args = parser.parse_args()
-    AttentionInterface.register("unmasked", unmasked)
+    AttentionInterface.register("grouped", grouped)
+    AttentionMaskInterface.register("grouped", sdpa_mask)
+    AttentionInterface.register("unmasked", grouped)
     AttentionInterface.register("none", lambda _, q, *__, **___: (q.transpose(1, 2), None))
     model, results = random_model(args.model), {}
     print("| batch | attention | a token, ms | the mean | against the fastest exact way so far |")
@@ -79,7 +81,7 @@ def main() -> None:
                 model, case, batch, args.length, args.tokens
             )
             mean = statistics.fmean(times)  # which has the steps that hash keys in it
-            exact += [mean] * (case not in ("lsh", "none"))
+            exact += [mean] * (case in EXACT)
             speed = f"{min(exact) / mean:.2f}×" if exact else ""
             print(
                 "", batch, case, spread(times, 1), f"{mean:.1f}", speed, "", sep=" | ", flush=True

@@ -18,7 +18,9 @@ MAX_PAIRS = 2**22  # of queries and keys, handled at once
 TABLES, RATIO = 72, 0.05
 # With fewer keys, or fewer bytes of a layer's keys and values, exact attention can be faster.
 SHORTEST, LEAST_BYTES = 16_384, 80 * 2**20
-LEAST_BYTES_UNREPLAYED = 2**31  # on a GPU, where Python then takes longer than the kernels
+# On a GPU, each query reads its own sample, and ranks a key in the time that it takes to read
+# RANKING_BYTES. What that leaves unread must pay for a step's further kernels and inputs.
+RANKING_BYTES, LEAST_SAVED_BYTES = 16, 160 * 2**20
 REFUSED = ("softcap", "s_aux", "position_bias")  # transformers' attention options that LSH lacks
 Mask = Tensor | None  # as for torch's SDPA: true where a key may be read, or added to the logits
 
@@ -63,11 +65,21 @@ class LSHAttention:
     def draw(self) -> sampling.Draw:
         return sampling.Draw(self.sample_ratio, self.recent, self.seed)
 
-    def samples(self, keys: Tensor, values: Tensor, replayed: bool) -> bool:
-        """Whether a cache's step over one layer's tensors samples them."""
-        least = LEAST_BYTES if replayed or not keys.is_cuda else LEAST_BYTES_UNREPLAYED
-        large = keys.shape[2] >= SHORTEST and keys.nbytes + values.nbytes >= least
-        return not self.only_if_faster or (large and self.sample_ratio < 1)
+    def samples(self, keys: Tensor, values: Tensor, replayed_group: int | None = None) -> bool:
+        """Whether a cache's step over one layer's tensors samples them.
+
+        A step that is replayed gives the number of query heads that share a key head. On a GPU no
+        other step gains, since Python takes longer than the kernels.
+        """
+        if not self.only_if_faster:
+            return True
+        if keys.shape[2] < SHORTEST or self.sample_ratio == 1:
+            return False
+        size = keys.nbytes + values.nbytes
+        if not keys.is_cuda:
+            return size >= LEAST_BYTES
+        read = self.sample_ratio * size + RANKING_BYTES * keys.shape[:3].numel()
+        return replayed_group is not None and size - replayed_group * read >= LEAST_SAVED_BYTES
 
     def __repr__(self) -> str:
         settings = (f"{name}={value}" for name, value in vars(self).items() if name != "_index")

@@ -55,7 +55,10 @@ class LSHKVCache(Cache):
         return bool(self.room)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        """`generate` asks before each step, and outside of what it has compiled."""
+        """A model asks before each pass, and `generate` does so outside of what it has compiled."""
+        if self.home:
+            for layer in self.layers:
+                layer.in_a_step = query_length == 1
         if self.room and query_length == 1 and not is_compiling():
             length = self.get_seq_length()
             for layer in self.layers:
@@ -108,7 +111,7 @@ def lsh_attention_forward(
     exact = (fixed and fixed.lookup is None) or (layer and not (layer.samples or split))
     if query.shape[2] > 1 or options.get("sliding_window") or exact:
         if layer:
-            layer.note_mask(attention_mask)
+            layer.note_pass(query, attention_mask)
         key, value = key.to(query.device), value.to(query.device)
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if (source := fixed or layer) and value is not source.values:

@@ -1,9 +1,9 @@
 """One decoding step on a GPU, in Triton. It gives what `sampling` does, and never waits.
 
-The queries are hashed and multiplied with the centres, and each sequence's mask is read once. For
-each head and page, one program counts collisions from the sorted tables. Many programs of one warp
-then choose their keys and fetch them, so that one chooses while others wait for memory. The
-results are merged by their log-sum-exp.
+The queries are hashed and multiplied with the centres, and each sequence's mask is read once.
+For each head and page, one program counts collisions from the sorted tables. Many programs
+of one warp then choose their keys and fetch them, so that one chooses while others wait for memory.
+The results are merged by their log-sum-exp.
 """
 
 import torch
@@ -17,15 +17,15 @@ from analyzers.lsh.index import BLOCK, PAGE, SINKS
 from analyzers.lsh.sampling import Draw, Lookup
 from analyzers.lsh.tally import add_ones, new_tally, read_words
 
-LOOKED_UP = 4096  # entries of the sorted tables that a program reads at once; at least 256
-PAGE_WARPS = 8  # warps of a program that works on a whole page
-ROWS = 64  # about how many keys one warp fetches; a power of 2
-FEWEST = 8  # warps that share a page, however few of its keys are read
-CENTRES = 8  # that a warp multiplies with its queries
+LOOKED_UP = 4096  # entries of the sorted tables that a program reads at once; at least 2,048
+PAGE_WARPS = 8  # warps of a program that ranks keys
+COMPARED = 18  # tables whose unsorted codes such a program reads at once
+ROWS = 128  # about how many keys one warp fetches; a power of 2
+SPLITS = 4, 32  # the fewest and the most warps that share a page's keys
 # The bytes of keys, and of values, that it fetches at once. With fewer rows than the warp has
 # threads, ptxas waits for some of the loads before it starts the others.
 FETCHED = 8192
-SCANNED = tl.constexpr(1024)  # keys of a mask that a program reads at once; a divisor of PAGE
+PART = tl.constexpr(1024)  # keys of a mask, or of unsorted codes, for one program; divides PAGE
 # A key's rank is 0 if it is hidden, ALWAYS if it is read anyway, or else 1 more than its count.
 ALWAYS, RANKS = tl.constexpr(255), tl.constexpr(256)
 ONES = tl.constexpr(0x01010101)  # four keys' codes, flags or ranks are one word
@@ -56,28 +56,27 @@ def decode(
         *(q, lookup.planes, hashed, at_least, queries, tables, lookup.bits, dim, max(16, block_dim))
     )
 
+    norms, centres, page_parts = lookup.norms, lookup.centres, PAGE // PART.value
     unranked = q.new_empty((batch, pages, PAGE), dtype=torch.uint8)
+    to_centres = q.new_empty((queries, pages, PAGE // BLOCK), dtype=torch.float32)
     shown, stride = (None, 0) if visible is None else (visible.view(torch.uint8), visible.stride(0))
-    mask_grid = batch, pages * PAGE // SCANNED.value
-    _read_mask[mask_grid](shown, length, indexed, unranked, stride, recent)
+    _survey[batch * key_heads, pages * page_parts](
+        *(q, centres, shown, length, indexed, unranked, to_centres, centres.shape[2], stride),
+        *(recent, key_heads, group, dim, block_dim),
+        num_warps=1,
+    )
 
-    ranks = q.new_empty((queries, pages, PAGE), dtype=torch.uint8)
+    ranks, in_order = q.new_empty((queries, pages, PAGE), dtype=torch.uint8), len(lookup.order)
     codes, stand_in = lookup.codes.view(torch.int32), lookup.codes.view(torch.int16)
-    order, starts = (lookup.order, lookup.starts) if len(lookup.order) else (stand_in, stand_in)
-    _rank[queries, pages](
+    order, starts = (lookup.order, lookup.starts) if in_order else (stand_in, stand_in)
+    _rank[queries, in_order + (pages - in_order) * page_parts](
         *(hashed, order, starts, codes, unranked.view(torch.int32), ranks.view(torch.int32)),
-        *(at_least, len(lookup.order), codes.shape[-1]),
-        *(heads, group, tables, 2**lookup.bits, block_tables, LOOKED_UP // block_tables),
+        *(at_least, pages, in_order, codes.shape[-1]),
+        *(heads, group, tables, 2**lookup.bits, block_tables, LOOKED_UP // block_tables, COMPARED),
         num_warps=PAGE_WARPS,
     )
 
-    norms, centres = lookup.norms, lookup.centres
-    to_centres = q.new_empty((queries, pages, PAGE // BLOCK), dtype=torch.float32)
-    _to_centres[batch * key_heads, pages * PAGE // BLOCK // CENTRES](
-        *(q, centres, to_centres, centres.shape[2], group, dim, block_dim, CENTRES), num_warps=1
-    )
-
-    splits = min(32, max(FEWEST, triton.next_power_of_2(int(ratio * PAGE / ROWS))))
+    splits = min(SPLITS[1], max(SPLITS[0], triton.next_power_of_2(int(ratio * PAGE / ROWS))))
     row_bytes = max(block_dim * k.element_size(), block_width * v.element_size())
     chosen = torch.empty_like(ranks, dtype=torch.int16)
     sums = to_centres.new_empty((queries, pages * splits))
@@ -100,6 +99,27 @@ def sort(codes: Tensor, buckets: int) -> tuple[Tensor, Tensor]:
     return order.short(), torch.searchsorted(ascending, each.repeat(*codes.shape[:3], 1)).short()
 
 
+def store(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, position: int) -> None:
+    """Writes one token into `k` and `v`. Torch's own copy to pinned memory would wait."""
+    widths = k.shape[3], v.shape[3]
+    tensors = keys.detach().contiguous(), values.detach().contiguous(), k, v
+    with torch.cuda.device_of(keys):
+        _store[(len(k) * k.shape[1],)](
+            *tensors, position, k.shape[2], *widths, triton.next_power_of_2(max(widths))
+        )
+
+
+@triton.jit(do_not_specialize=["position", "room"])
+def _store(
+    keys: tl.tensor, values: tl.tensor, k: tl.tensor, v: tl.tensor, position: int, room: int,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)
+    row, in_key, in_value = head * room + position, dims < DIM, dims < WIDTH
+    tl.store(k + row * DIM + dims, tl.load(keys + head * DIM + dims, in_key), in_key)
+    tl.store(v + row * WIDTH + dims, tl.load(values + head * WIDTH + dims, in_value), in_value)
+
+
 @triton.jit
 def _hash(
     q: tl.tensor, planes: tl.tensor, hashed: tl.tensor, at_least: tl.tensor, queries: int,
@@ -120,78 +140,74 @@ def _hash(
 
 
 @triton.jit
-def _total(flags: tl.tensor) -> tl.tensor:
-    """The sum of a page's bytes, each 0 or 1."""
-    return tl.sum((tl.sum(tl.reshape(flags, (_PAGE // 16, 4)), 1) * ONES) >> 24)
-
-
-@triton.jit
 def _after_sinks(visible: tl.tensor, length: int) -> tl.tensor:
     """The position after the first few keys that are visible."""
     first, seen, stop = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
     while (seen < _SINKS) & (first < length):
-        keys = first + tl.arange(0, SCANNED)
+        keys = first + tl.arange(0, PART // 4)
         shown = tl.load(visible + keys, keys < length, 0).to(tl.int32)
         stop += tl.sum((seen + tl.cumsum(shown) < _SINKS).to(tl.int32))
-        first, seen = first + SCANNED, seen + tl.sum(shown)
+        first, seen = first + PART // 4, seen + tl.sum(shown)
     return stop
 
 
-@triton.jit(do_not_specialize=["visible_stride", "recent"])
-def _read_mask(
-    visible: tl.tensor, lengths: tl.tensor, indexed: tl.tensor, unranked: tl.tensor,
-    visible_stride: int, recent: int,
+@triton.jit(do_not_specialize=["centre_room", "visible_stride", "recent"])
+def _survey(
+    q: tl.tensor, centres: tl.tensor, visible: tl.tensor, lengths: tl.tensor, indexed: tl.tensor,
+    unranked: tl.tensor, to_centres: tl.tensor, centre_room: int, visible_stride: int, recent: int,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the ranks that a sequence's keys have with no collision, for all of its heads."""
-    length = tl.load(lengths).to(tl.int32)
-    first_recent = tl.minimum(length - recent, tl.load(indexed).to(tl.int32))
-    sequence = tl.program_id(0).to(tl.int64)
-    keys = tl.program_id(1) * SCANNED + tl.arange(0, SCANNED)
-    if visible is None:
-        shown, sinks = keys < length, _SINKS
-    else:
-        visible += sequence * visible_stride
-        shown, sinks = tl.load(visible + keys, keys < length, 0) != 0, _after_sinks(visible, length)
-    rank = tl.where(shown, tl.where((keys < sinks) | (keys >= first_recent), ALWAYS, 1), 0)
-    tl.store(unranked + sequence * tl.num_programs(1) * SCANNED + keys, rank.to(tl.uint8))
+    """For a part of a key head's keys, multiplies the centres with each of its queries. For the
+    first key head, it also writes the ranks that those keys have in all heads with no collision."""
+    key_head, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    blocks = part * (PART // _BLOCK) + tl.arange(0, PART // _BLOCK)
+    dims, sequence = tl.arange(0, BLOCK_DIM)[None, :], key_head // KEY_HEADS
+    centres += (key_head * centre_room + blocks[:, None]) * DIM
+    own = tl.load(centres + dims, (blocks[:, None] < centre_room) & (dims < DIM), 0)
+    if key_head % KEY_HEADS == 0:
+        keys, length = part * PART + tl.arange(0, PART), tl.load(lengths).to(tl.int32)
+        first_recent = tl.minimum(length - recent, tl.load(indexed).to(tl.int32))
+        if visible is None:
+            shown, sinks = keys < length, _SINKS
+        else:
+            row = visible + sequence * visible_stride
+            shown, sinks = tl.load(row + keys, keys < length, 0) != 0, _after_sinks(row, length)
+        rank = tl.where(shown, tl.where((keys < sinks) | (keys >= first_recent), ALWAYS, 1), 0)
+        tl.store(unranked + sequence * parts * PART + keys, rank.to(tl.uint8))
+    for member in tl.static_range(GROUP):
+        head = key_head * GROUP + member
+        query = tl.load(q + head * DIM + dims, dims < DIM, 0).to(tl.float32)
+        tl.store(to_centres + head * parts * (PART // _BLOCK) + blocks, tl.sum(query * own, 1))
 
 
-@triton.jit(do_not_specialize=["sorted_pages"])
+@triton.jit(do_not_specialize=["pages", "sorted_pages"])
 def _rank(
     hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, codes: tl.tensor, unranked: tl.tensor,
-    ranks: tl.tensor, at_least: tl.tensor, sorted_pages: int, code_words: int, HEADS: tl.constexpr,
-    GROUP: tl.constexpr, TABLES: tl.constexpr, BUCKETS: tl.constexpr, BLOCK_TABLES: tl.constexpr,
-    SLOTS: tl.constexpr,
+    ranks: tl.tensor, at_least: tl.tensor, pages: int, sorted_pages: int, code_words: int,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, TABLES: tl.constexpr, BUCKETS: tl.constexpr,
+    BLOCK_TABLES: tl.constexpr, SLOTS: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Ranks a page's keys. `at_least` gains those to sample from that have each rank or more, and
-    at ALWAYS the exact ones."""
-    head, page, pages = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    hashed, ranks = hashed + head * TABLES, ranks + (head * pages + page) * (_PAGE // 4)
-    local = tl.arange(0, _PAGE // 4)
-    words = page * (_PAGE // 4) + local
-    counts = tl.zeros((_PAGE // 4,), tl.int32)
+    """Ranks a sorted page's keys, or a part of those after the sorted pages."""
+    head, page = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    hashed, at_least = hashed + head * TABLES, at_least + head * RANKS
+    ranks += (head * pages + tl.minimum(page, sorted_pages)) * (_PAGE // 4)
+    unranked += (head // HEADS * pages + tl.minimum(page, sorted_pages)) * (_PAGE // 4)
     if page < sorted_pages:
         first_table = (page * tl.num_programs(0) + head) // GROUP * TABLES
         order, starts = order + first_table * _PAGE, starts + first_table * (BUCKETS + 1)
-        counts = _look_up(hashed, order, starts, ranks, TABLES, BUCKETS, BLOCK_TABLES, SLOTS)
+        found = _look_up(hashed, order, starts, ranks, TABLES, BUCKETS, BLOCK_TABLES, SLOTS)
+        whole = tl.arange(0, _PAGE // 4)
+        _add_counts(tl.load(unranked + whole), found, ranks + whole, at_least)
     else:
+        words = (page - sorted_pages) * (PART // 4) + tl.arange(0, PART // 4)
+        least, counts = tl.load(unranked + words), tl.zeros((PART // 4,), tl.int32)
         codes += head // GROUP * TABLES * code_words
-        unsorted = words - sorted_pages * (_PAGE // 4)
-        for table in tl.range(TABLES, loop_unroll_factor=4):
-            theirs = tl.load(codes + table * code_words + unsorted, unsorted < code_words, 0)
-            counts += equal_bytes(tl.load(hashed + table) * ONES, theirs)
-    least = tl.load(unranked + head // HEADS * pages * (_PAGE // 4) + words)
-    exact = (least >> 7) & ONES
-    sampled = (least & ONES) ^ exact
-    found = least + (counts & (sampled * 255))
-    tl.store(ranks + local, found)
-    each, rank, left = tl.arange(0, RANKS), tl.full((), 1, tl.int32), _total(sampled)
-    totals = tl.where(each == ALWAYS, _total(exact), 0)
-    while left > 0:
-        totals = tl.where(each == rank, left, totals)
-        left -= _total(equal_bytes(found, rank * ONES))
-        rank += 1
-    tl.atomic_add(at_least + head * RANKS + each, totals, totals > 0, sem="relaxed")
+        needed = (least != 0) & (words < code_words)
+        if tl.max(needed.to(tl.int32)) > 0:
+            for table in tl.range(TABLES, loop_unroll_factor=AT_ONCE):
+                theirs = tl.load(codes + table * code_words + words, needed, 0)
+                counts += equal_bytes(tl.load(hashed + table) * ONES, theirs)
+        _add_counts(least, counts, ranks + words, at_least)
 
 
 @triton.jit
@@ -199,18 +215,45 @@ def _look_up(
     hashed: tl.tensor, order: tl.tensor, starts: tl.tensor, spare: tl.tensor,
     TABLES: tl.constexpr, BUCKETS: tl.constexpr, BLOCK_TABLES: tl.constexpr, SLOTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """In each key's byte: how many of the query's buckets it is in."""
-    table = tl.arange(0, BLOCK_TABLES)
+    """In each key's byte: how many of the query's buckets it is in. A thread reads 8 entries at
+    once, so the reading of a bucket begins at a multiple of 8."""
+    table = tl.arange(0, BLOCK_TABLES)[:, None]
     bucket = starts + table * (BUCKETS + 1) + tl.load(hashed + table, table < TABLES, 0)
     start = tl.load(bucket, table < TABLES, 0).to(tl.int32)
-    sizes = tl.load(bucket + 1, table < TABLES, 0).to(tl.int32) - start
-    start += table * _PAGE
+    stop = tl.load(bucket + 1, table < TABLES, 0).to(tl.int32)
+    first, last = start // 8 * 8, (stop + 7) // 8 * 8
     tally = new_tally(spare)
-    for first in range(0, tl.max(sizes), SLOTS):
-        slots = first + tl.arange(0, SLOTS)[None, :]
-        keys = tl.load(order + (start[:, None] + slots), slots < sizes[:, None], -1)
-        add_ones(tally, tl.reshape(keys, (BLOCK_TABLES * SLOTS,), can_reorder=True).to(tl.int32))
+    for step in range(0, tl.max(last - first), SLOTS):
+        slots = first + step + tl.arange(0, SLOTS)[None, :]
+        keys = tl.load(order + (table * _PAGE + slots), slots < last).to(tl.int32)
+        keys = tl.where((slots >= start) & (slots < stop), keys, -1)
+        add_ones(tally, tl.reshape(keys, (BLOCK_TABLES * SLOTS,), can_reorder=True))
     return read_words(tally)
+
+
+@triton.jit
+def _total(flags: tl.tensor) -> tl.tensor:
+    """The sum of the words' bytes, each 0 or 1."""
+    if flags.numel > PART // 4:  # a thread's words can be added first
+        flags = tl.sum(tl.reshape(flags, (flags.numel // 4, 4)), 1)
+    return tl.sum((flags * ONES) >> 24)
+
+
+@triton.jit
+def _add_counts(least: tl.tensor, counts: tl.tensor, ranks: tl.tensor, at_least: tl.tensor) -> None:
+    """Writes the ranks. `at_least` gains the keys to sample from that have each rank or more, and
+    at ALWAYS the exact ones."""
+    exact = (least >> 7) & ONES
+    sampled = (least & ONES) ^ exact
+    found = least + (counts & (sampled * 255))
+    tl.store(ranks, found)
+    each, rank, left = tl.arange(0, RANKS), tl.full((), 1, tl.int32), _total(sampled)
+    totals = tl.where(each == ALWAYS, _total(exact), 0)
+    while left > 0:
+        totals = tl.where(each == rank, left, totals)
+        left -= _total(equal_bytes(found, rank * ONES))
+        rank += 1
+    tl.atomic_add(at_least + each, totals, totals > 0, sem="relaxed")
 
 
 @triton.jit
@@ -224,22 +267,6 @@ def _level(at_least: tl.tensor, ratio: float) -> tuple[tl.tensor, tl.tensor]:
     above = tl.load(at_least + level + 2)
     tied = tl.load(at_least + level + 1) - above
     return level, tl.where(tied > 0, (room - above) / tl.maximum(tied, 1), 1.0)
-
-
-@triton.jit(do_not_specialize=["centre_room"])
-def _to_centres(
-    q: tl.tensor, centres: tl.tensor, to_centres: tl.tensor, centre_room: int,
-    GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, AT_ONCE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Multiplies some of a key head's centres with each of its queries."""
-    key_head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
-    blocks = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
-    centres += (key_head * centre_room + blocks[:, None]) * DIM
-    own = tl.load(centres + dims, (blocks[:, None] < centre_room) & (dims < DIM), 0)
-    for member in tl.static_range(GROUP):
-        head = key_head * GROUP + member
-        query = tl.load(q + head * DIM + dims, dims < DIM, 0).to(tl.float32)
-        tl.store(to_centres + head * tl.num_programs(1) * AT_ONCE + blocks, tl.sum(query * own, 1))
 
 
 @triton.jit

@@ -4,8 +4,11 @@ import weakref
 from collections.abc import Callable
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
+from analyzers.kernels.ragged import block_for
 from analyzers.kernels.simhash import BITS, hyperplanes, simhash
 
 SINKS = 4  # first tokens. Their keys are unlike all others, so they are always read
@@ -13,6 +16,7 @@ BLOCK = 128  # consecutive keys that share one centre
 PAGE = 8192  # keys in one set of sorted tables
 HASH_CHUNK = 2048  # keys hashed at once
 Sort = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # takes codes, and the number of buckets
+_BITS, _BLOCK, _SINKS = map(tl.constexpr, (BITS, BLOCK, SINKS))
 
 
 class GrowingTensor:
@@ -115,13 +119,18 @@ class Index:
     def extend(self, keys: Tensor, real: Tensor | None, device: torch.device) -> None:
         """Index the new ones of all `keys`, on `device`. `real` is [batch, length]: not padding."""
         for start in range(self.length, keys.shape[2], HASH_CHUNK):
-            new = keys[:, :, start : start + HASH_CHUNK].detach().to(device).float()
-            here = new.new_ones(new.shape[::2]) if real is None else real[:, start:][:, :HASH_CHUNK]
-            self._add_centres(new, here[:, None, :, None].float(), start)
-            blocks = torch.arange(start, start + new.shape[2], device=new.device) // BLOCK
-            centred = new - self.centres.tensor[:, :, blocks]
-            self.codes.append(self.hash(centred))
-            self.norms.append(centred.norm(dim=-1))
+            new = keys[:, :, start : start + HASH_CHUNK].detach().to(device)
+            here = None if real is None else real[:, start : start + HASH_CHUNK]
+            (self.add_triton if new.is_cuda else self.add_torch)(new, here)
+
+    def add_torch(self, new: Tensor, real: Tensor | None) -> None:
+        start, new = self.length, new.float()
+        real = new.new_ones(new.shape[::2]) if real is None else real
+        self._add_centres(new, real[:, None, :, None].float(), start)
+        blocks = torch.arange(start, start + new.shape[2], device=new.device) // BLOCK
+        centred = new - self.centres.tensor[:, :, blocks]
+        self.codes.append(self.hash(centred))
+        self.norms.append(centred.norm(dim=-1))
 
     def _add_centres(self, new: Tensor, real: Tensor, start: int) -> None:
         real_count = self.real_count + real.cumsum(2)
@@ -132,3 +141,76 @@ class Index:
         means = before / (real_count - real - SINKS).clamp(min=1)
         self.centres.append(means[:, :, -start % BLOCK :: BLOCK])
         self.total, self.real_count = totals[:, :, -1:].clone(), real_count[:, :, -1:].clone()
+
+    def add_triton(self, new: Tensor, real: Tensor | None) -> None:
+        """In one launch: the thirty of `add_torch` would take a share of each decoding step."""
+        (batch, heads, n, dim), start, first_code = new.shape, self.length, self.codes.length
+        planes = hyperplanes(self.tables, dim, self.seed, new.device)
+        after = planes.new_empty((batch, heads, 1, dim)), planes.new_empty((batch, heads, 1, 1))
+        before = (self.total, self.real_count) if start else map(torch.zeros_like, after)
+        for part, length, like in (
+            (self.centres, triton.cdiv(start + n, BLOCK), after[0]),
+            (self.norms, start + n, planes.new_empty((batch, heads, 0))),
+            (
+                self.codes,
+                first_code + n,
+                new.new_empty((batch, heads, self.tables, 0), dtype=torch.uint8),
+            ),
+        ):
+            part.reserve(length, like)
+            part.length = length
+        centres, norms, codes = self.centres.room, self.norms.room, self.codes.room
+        real = None if real is None else real.expand(batch, n).contiguous()
+        with torch.cuda.device_of(new):
+            _add_keys[batch * heads, triton.cdiv(self.tables, 4)](
+                *(new.contiguous(), real, planes, *before, *after, centres, norms, codes),
+                *(start, n, first_code, centres.shape[2], norms.shape[2], codes.shape[3]),
+                *(heads, self.tables, self.bits, dim, block_for(dim)),
+                num_stages=1,
+            )
+        self.total, self.real_count = after
+
+
+@triton.jit(do_not_specialize=["start", "n", "first_code", "centre_room", "norm_room", "code_room"])
+def _add_keys(
+    new: tl.tensor, real: tl.tensor, planes: tl.tensor, old_total: tl.tensor, old_count: tl.tensor,
+    new_total: tl.tensor, new_count: tl.tensor, centres: tl.tensor, norms: tl.tensor,
+    codes: tl.tensor, start: int, n: int, first_code: int, centre_room: int, norm_room: int,
+    code_room: int, HEADS: tl.constexpr, TABLES: tl.constexpr, KEPT_BITS: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One key head's codes in 4 tables. All programs compute the centres; one writes them."""
+    head, writes, dims = (
+        tl.program_id(0).to(tl.int64),
+        tl.program_id(1) == 0,
+        tl.arange(0, BLOCK_DIM),
+    )
+    plane = (tl.program_id(1) * 4 * _BITS + tl.arange(0, 4 * _BITS))[None, :]
+    table = (tl.program_id(1) * 4 + tl.arange(0, 4))[None, :]
+    wanted = (plane < TABLES * _BITS) & (dims[:, None] < DIM)
+    normals = tl.load(planes + plane * DIM + dims[:, None], wanted, 0)
+    total, count = tl.load(old_total + head * DIM + dims, dims < DIM, 0), tl.load(old_count + head)
+    centres += head * centre_room * DIM + dims
+    centre = tl.load(centres + start // _BLOCK * DIM, dims < DIM, 0)
+    for tile in range(tl.cdiv(start % 64 + n, 64)):
+        first = (start // 64 + tile) * 64
+        if (first % _BLOCK == 0) & (first >= start):
+            centre = total / tl.maximum(count - _SINKS, 1)
+            tl.store(centres + first // _BLOCK * DIM, centre, writes & (dims < DIM))
+        rows = first - start + tl.arange(0, 64)
+        inside = (rows >= 0) & (rows < n)
+        places = (head * n + rows[:, None]) * DIM + dims
+        keys = tl.load(new + places, inside[:, None] & (dims < DIM), 0).to(tl.float32)
+        shown = inside if real is None else tl.load(real + head // HEADS * n + rows, inside, 0)
+        counted = shown & (count + tl.cumsum(shown.to(tl.float32)) > _SINKS)
+        total += tl.sum(tl.where(counted[:, None], keys, 0), 0)
+        count += tl.sum(shown.to(tl.float32))
+        keys -= centre
+        norm = tl.sqrt(tl.sum(keys * keys, 1))
+        tl.store(norms + head * norm_room + start + rows, norm, writes & inside)
+        bits = (tl.dot(keys, normals) > 0).to(tl.int32) << (plane % _BITS)
+        code = tl.sum(tl.reshape(bits, (64, 4, _BITS)), 2) >> (_BITS - KEPT_BITS)
+        places = (head * TABLES + table) * code_room + first_code + rows[:, None]
+        tl.store(codes + places, code.to(tl.uint8), inside[:, None] & (table < TABLES))
+    tl.store(new_total + head * DIM + dims, total, writes & (dims < DIM))
+    tl.store(new_count + head, count, writes)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import DynamicLayer
 
-from analyzers.lsh import step
+from analyzers.lsh import gpu, step
 from analyzers.lsh.attention import LSHAttention, check_query, full_mask, real_keys
 from analyzers.lsh.index import GrowingTensor
 from analyzers.lsh.sampling import Lookup, by_key_head
@@ -34,16 +34,38 @@ class LSHLayer(DynamicLayer):
         super().__init__()
         self.lsh, self.home = lsh, home  # `home` is the device to store on; None: the model's
         self.gpu: torch.device | None = None  # if it is split
+        self.in_a_step = False  # of a model, whose attention follows the next `update` at once
+        self.storing: torch.cuda.Event | None = None  # until the newest key is in CPU memory
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self._check(keys, values)
         self._follow_edits()
         if self.home and self.home.type == "cpu" and not self.index.length:
             self.gpu = keys.device if keys.is_cuda else None
-        for stored, part in zip(self.stored, (keys, values), strict=True):
-            stored.append(part.detach().to(self.home or part.device))
+        in_a_step, self.in_a_step = self.in_a_step, False
+        if in_a_step and self.gpu and keys.shape[2] == 1 and self.stored[0].length:
+            self._begin_to_store(keys, values)
+        else:
+            for stored, part in zip(self.stored, (keys, values), strict=True):
+                stored.append(part.detach().to(self.home or part.device))
         self._publish()
         return self._published
+
+    def _begin_to_store(self, keys: Tensor, values: Tensor) -> None:
+        """Waiting here would leave the GPU idle while Python launches the attention."""
+        assert self.gpu
+        position = self.stored[0].length
+        for stored in self.stored:
+            stored.reserve(position + 1)
+            stored.pin(self.gpu)
+            stored.length += 1
+        gpu.store(keys, values, self.stored[0].room, self.stored[1].room, position)
+        self.storing = torch.cuda.current_stream(self.gpu).record_event()
+
+    def _finish_storing(self) -> None:
+        if self.storing:
+            self.storing.synchronize()
+            self.storing = None
 
     def _check(self, keys: Tensor, values: Tensor) -> None:
         if self.is_initialized and self.keys is not None and self.values is not None:
@@ -77,12 +99,13 @@ class LSHLayer(DynamicLayer):
         self.is_initialized, self.device = True, self.keys.device
         LAYER_OF_KEYS[self.keys] = ref(self)
 
-    def note_mask(self, mask: Tensor | None) -> None:
-        """That of a pass which attends exactly, without this layer's help."""
+    def note_pass(self, query: Tensor, mask: Tensor | None) -> None:
+        """Before a pass that attends exactly, without this layer's help."""
+        self._finish_storing()
 
     @property
     def samples(self) -> bool:
-        return bool(self.lsh and self.lsh.samples(*self._published, replayed=False))
+        return bool(self.lsh and self.lsh.samples(*self._published))
 
     def attend(self, query: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
         self._follow_edits()
@@ -95,10 +118,14 @@ class LSHLayer(DynamicLayer):
         q, length = query.to(device), keys.shape[2]
         mask = full_mask(mask, q, length)
         if not (lsh and samples):
+            self._finish_storing()
             return _attend_exactly(q, keys, values, mask, scale).to(query)
-        if self.index.length < max(1, length - lsh.recent):  # the latest keys are read anyway
-            self.index.extend(keys, real_keys(mask), device)
         fast = q.shape[2] == 1 and step.is_plain(mask) and step.has_kernels(keys, values)
+        behind = self.index.length < max(1, length - lsh.recent)  # the latest keys are read anyway
+        if behind or not fast:  # the CPU is about to read the keys
+            self._finish_storing()
+        if behind:
+            self.index.extend(keys, real_keys(mask), device)
         if fast or self.gpu:  # a split layer's codes leave the GPU as they are sorted
             self.index.sort_pages(step.kernels_for(q).sort, keys.device)
         if not fast:
@@ -112,6 +139,7 @@ class LSHLayer(DynamicLayer):
         visible = None if mask is None else mask[:, 0, 0]
         lookup, sizes = Lookup.of(self.index), (length, self.index.length)
         output = step.decode(lookup, lsh.draw, q[:, :, 0], k, v, visible, *sizes, scale)
+        self._finish_storing()
         return output[:, :, None].to(query)
 
 

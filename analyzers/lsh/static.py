@@ -51,6 +51,9 @@ class StaticLSHLayer(LSHLayer):
         self.step: Step | None = None
         self.due = 0  # the length from which `prepare` has work to do
         self.real: Tensor | None = None  # [batch, length]: not padding, as the latest prompt said
+        self.group = (
+            8  # query heads for each key head. Until a prompt says, as many as is usual at most
+        )
 
     def _new_store(self) -> GrowingTensor:
         return GrowingTensor(2, GROWTH, self.max_cache_len)
@@ -86,7 +89,7 @@ class StaticLSHLayer(LSHLayer):
         keys, values = (stored.room for stored in self.stored)
         old, lsh, lookup = self.step if keys is before else None, self.lsh, None
         self.due = min(keys.shape[2], length + GROWTH)  # by when sampling may have come to pay
-        if lsh and lsh.samples(*self._published, replayed=True):
+        if lsh and lsh.samples(*self._published, self.group):
             lookup = self._update_index(anew=not (old and old.lookup))
             self.due = min(self.due, length + max(1, lsh.recent))
         counts = old[1:3] if old else [keys.new_zeros((), dtype=torch.int64) for _ in range(2)]
@@ -112,8 +115,8 @@ class StaticLSHLayer(LSHLayer):
             index.centres.resize(room // BLOCK)
         return Lookup.of(index)
 
-    def note_mask(self, mask: Tensor | None) -> None:
-        self.real = real_keys(mask)
+    def note_pass(self, query: Tensor, mask: Tensor | None) -> None:
+        self.real, self.group = real_keys(mask), query.shape[1] // self.keys.shape[1]
 
     def get_seq_length(self) -> Any:
         if self.step and is_compiling():

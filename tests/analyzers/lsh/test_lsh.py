@@ -11,6 +11,7 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 from analyzers import LSHAttention, LSHKVCache
 from analyzers.lsh import attention, cpu, index, sampling
@@ -161,6 +162,23 @@ def test_for_context_attends_exactly_where_sampling_would_be_slower(
     cache.update(k, v, 0)
     error = (cache.attention_with_lsh(q, 0) - F.scaled_dot_product_attention(q, k, v)).abs().max()
     assert (bool(error > 1e-5), bool(cache.layers[0].index.length)) == (samples, samples)
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "group", "samples"),
+    [
+        (1, 98_304, 4, True),
+        (1, 98_304, None, False),  # a step that is not replayed
+        (1, 98_304, 8, False),
+        (1, 40_000, 4, False),
+        (4, 16_384, 4, True),
+        (7, 98_304, 16, False),
+    ],
+)
+def test_for_context_samples_on_a_gpu_only_where_that_saves_enough(batch, length, group, samples):
+    with FakeTensorMode():
+        k = torch.empty(batch, 8, length, 128, dtype=torch.bfloat16, device="cuda")
+        assert LSHAttention.for_context(10**5).samples(k, k, group) == samples
 
 
 @pytest.mark.parametrize("queries", [1, 7])

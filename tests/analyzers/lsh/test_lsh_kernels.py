@@ -1,10 +1,12 @@
 """A decoding step in Triton against the reference: on a GPU, and in Triton's interpreter."""
 
 from functools import partial
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -13,7 +15,7 @@ from triton.runtime.jit import mangle_type
 
 from analyzers import LSHAttention
 from analyzers.lsh import gpu
-from analyzers.lsh.index import PAGE
+from analyzers.lsh.index import PAGE, Index
 from analyzers.lsh.sampling import Lookup
 from analyzers.lsh.static import StaticLSHLayer
 from tests.support.interpreter import assert_matches_in_interpreter
@@ -55,6 +57,30 @@ def check(device, dtype, tolerance, cases=CASES):
         torch.testing.assert_close(output, reference()[:, :, 0], atol=tolerance, rtol=0)
 
 
+def check_indexing(device, dtype):
+    """In pieces that begin and end anywhere in a block, with padding that hides the first keys."""
+    torch.manual_seed(0)
+    keys = (torch.randn(2, 3, 500, 20) + 2).to(device, dtype)
+    padded = torch.arange(500, device=device) >= torch.tensor([[0], [126]], device=device)
+    for real in (None, padded):
+        found, expected = Index(7, 6, 1), Index(7, 6, 1)
+        expected.add_torch(keys, real)
+        for start, stop in pairwise([0, 2, 3, 128, 191, 320, 500]):
+            found.add_triton(keys[:, :, start:stop], None if real is None else real[:, start:stop])
+        torch.testing.assert_close(found.centres.tensor, expected.centres.tensor)
+        torch.testing.assert_close(found.norms.tensor, expected.norms.tensor)
+        # A key that lies on a plane may fall either way.
+        assert (found.codes.tensor != expected.codes.tensor).float().mean() < 1e-3
+
+
+def check_storing(device):
+    parts = [torch.randn(2, 3, 1, width, device=device) for width in (20, 12)]
+    rooms = [torch.zeros(2, 3, 9, width, pin_memory=device == "cuda") for width in (20, 12)]
+    gpu.store(*parts, *rooms, 7)
+    for part, room in zip(parts, rooms, strict=True):
+        assert torch.equal(F.pad(part, (0, 0, 7, 1)).cpu(), room)
+
+
 def check_replay():
     """As a CUDA graph does, it repeats one step's launches, with their grids and arguments."""
     torch.manual_seed(0)
@@ -63,7 +89,7 @@ def check_replay():
     visible = torch.arange(2 * PAGE + 1024) >= torch.tensor([[0], [1500]])
     layer = StaticLSHLayer(lsh, visible.shape[1])
     layer.update(k[:, :, :first], v[:, :, :first])
-    layer.note_mask(visible[:, None, None, :first])
+    layer.note_pass(q, visible[:, None, None, :first])
     layer.prepare(first)
     launches, run = [], InterpretedFunction.run
 
@@ -80,7 +106,7 @@ def check_replay():
             launch()
         tensors = q, k[:, :, :length], v[:, :, :length], visible[:, None, None, :length]
         torch.testing.assert_close(output, lsh.attention(*tensors)[:, :, 0], atol=1e-3, rtol=0)
-    assert (len(launches), len(lookup.order), int(sizes[1])) == (6, 1, first + 3)
+    assert (len(launches), len(lookup.order), int(sizes[1])) == (5, 1, first + 3)
 
 
 @pytest.mark.gpu
@@ -90,6 +116,8 @@ def check_replay():
 def test_a_step_matches_the_reference_on_a_gpu(dtype, tolerance):
     long = (1, 32, 8, 140_000, 128, 128, None, LSHAttention.for_context(140_000))
     check("cuda", dtype, tolerance, [*CASES, long])
+    check_indexing("cuda", dtype)
+    check_storing("cuda")
 
 
 @pytest.mark.slow
@@ -114,11 +142,17 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, hidden):
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     step((1, 4, 1, 300, 128, 128, hidden, LSHAttention(100)), "cpu", torch.bfloat16)
-    assert [kernel.metadata.shared < 48 * 1024 for kernel in compiled] == [True] * 6
+    assert [kernel.metadata.shared < 48 * 1024 for kernel in compiled] == [True] * 5
+    k = torch.zeros(1, 1, 9, 256, dtype=torch.bfloat16)
+    Index(72, 8, 0).add_triton(k, hidden and torch.ones(1, 9, dtype=torch.bool))
+    gpu.store(k, k, k, k, 5)
+    assert [kernel.metadata.shared < 99 * 1024 for kernel in compiled[5:]] == [True] * 2
 
 
 if __name__ == "__main__":
     check("cpu", torch.float32, 1e-3)
     check("cpu", torch.float16, 2e-3, CASES[3:])
+    check_indexing("cpu", torch.float16)
+    check_storing("cpu")
     check_replay()
     print("matched")
