@@ -26,7 +26,7 @@ class Step(NamedTuple):
     values: Tensor
     length: Tensor
     indexed: Tensor
-    lookup: Lookup | None  # None if the layer is exact
+    lookup: tuple[Tensor, str] | None  # packed. None if the layer is exact
     draw: Draw | None
 
     def attend(
@@ -39,7 +39,7 @@ class Step(NamedTuple):
         visible = None if mask is None else mask[:, 0, 0].expand(len(query), -1)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         tensors = query[:, :, 0], keys, self.values, visible, self.length, self.indexed
-        return step.decode_op([*self.lookup], *self.draw, *tensors, scale)[:, :, None]
+        return step.decode_op(*tensors, *self.lookup, *self.draw, scale)[:, :, None]
 
 
 class StaticLSHLayer(LSHLayer):
@@ -90,30 +90,36 @@ class StaticLSHLayer(LSHLayer):
         old, lsh, lookup = self.step if keys is before else None, self.lsh, None
         self.due = min(keys.shape[2], length + GROWTH)  # by when sampling may have come to pay
         if lsh and lsh.samples(*self._published, self.group):
-            lookup = self._update_index(anew=not (old and old.lookup))
+            self._extend_index()
+            lookup = (old and old.lookup) or self._fix_index()
             self.due = min(self.due, length + max(1, lsh.recent))
         counts = old[1:3] if old else [keys.new_zeros((), dtype=torch.int64) for _ in range(2)]
         sizes = counts[0].fill_(length), counts[1].fill_(self.index.length)
         self.step = Step(values, *sizes, lookup, lsh.draw if lsh else None)
         setattr(keys, ATTRIBUTE, self.step)
-        for tensor in (keys, values, *sizes, *(lookup or ())):
+        for tensor in (keys, values, *sizes, *(lookup or ())[:1]):
             torch._dynamo.mark_static_address(tensor)
 
-    def _update_index(self, anew: bool) -> Lookup:
-        """Pages are sorted only while the shapes change anyway. Later keys keep their codes."""
-        (keys, values), index, real = self._published, self.index, self.real
+    def _extend_index(self) -> None:
+        (keys, values), real = self._published, self.real
         if not step.has_kernels(keys, values):
             raise ValueError(f"max_cache_len cannot take {keys.dtype} on {keys.device}")
         if real is not None:
             real = F.pad(real.expand(len(keys), -1), (0, keys.shape[2] - real.shape[1]), value=True)
-        index.extend(keys, real, keys.device)
-        if anew:
-            index.sort_pages(step.kernels_for(keys).sort, keys.device)
-            room = self.stored[0].room.shape[2]
-            index.codes.resize(room - index.order.length * PAGE)
-            index.norms.resize(room)
-            index.centres.resize(room // BLOCK)
-        return Lookup.of(index)
+        self.index.extend(keys, real, keys.device)
+
+    def _fix_index(self) -> tuple[Tensor, str]:
+        """Moves it into one tensor, with room for all keys. Later keys are not sorted."""
+        index, keys = self.index, self.stored[0].room
+        index.sort_pages(step.kernels_for(keys).sort, keys.device)
+        index.codes.resize(keys.shape[2] - index.order.length * PAGE)
+        index.norms.resize(keys.shape[2])
+        index.centres.resize(keys.shape[2] // BLOCK)
+        packed = step.pack(Lookup.of(index))
+        parts = index.order, index.starts, index.codes, index.norms, index.centres
+        for part, view in zip(parts, step.unpack(*packed), strict=False):
+            part.room = view
+        return packed
 
     def note_pass(self, query: Tensor, mask: Tensor | None) -> None:
         self.real, self.group = real_keys(mask), query.shape[1] // self.keys.shape[1]

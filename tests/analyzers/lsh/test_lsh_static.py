@@ -100,6 +100,7 @@ def test_a_static_cache_does_what_a_dynamic_one_does(sliding):
             first = logits(model, cache, 200, 40)
         first = torch.cat([first, logits(model, cache, 240, 40)])
         cache = copy.deepcopy(cache)
+        first = torch.cat([first, logits(model, cache, 280, 40)])
         second = logits(model, cache, 400, 10)  # a further prompt
         cache.crop(-30)
         third = logits(model, cache, 380, 10)  # of one token
