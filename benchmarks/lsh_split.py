@@ -20,6 +20,13 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from analyzers import LSHAttention, LSHKVCache
 from analyzers.lsh.attention import RATIO, TABLES
 
+LSH = partial(LSHKVCache, LSHAttention(TABLES, 32, RATIO))
+CASES = {
+    "exact": ("sdpa", DynamicCache),
+    "lsh": ("lsh", LSH),
+    "split": ("lsh", partial(LSH, device="cpu")),
+}
+
 
 def decode(model: PreTrainedModel, cache: Cache, length: int, tokens: int) -> dict:
     fill(model, cache, 1, length)
@@ -37,18 +44,15 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--length", type=int, default=98_304)
     parser.add_argument("--tokens", type=int, default=9, help="that are timed")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
     add_json_flag(parser)
     args = parser.parse_args()
     torch.backends.cuda.enable_cudnn_sdp(False)  # which would make a new plan for each length
     model = random_model(args.model)
-    lsh, results = LSHAttention(TABLES, 32, RATIO), {}
-    cases = {
-        "exact": ("sdpa", DynamicCache),
-        "LSH": ("lsh", partial(LSHKVCache, lsh)),
-        "LSH, split": ("lsh", partial(LSHKVCache, lsh, device="cpu")),
-    }
+    results = {}
     print("| attention | a token, ms | the first, s | peak on the GPU, GiB |\n|---|---|---|---|")
-    for name, (implementation, new_cache) in cases.items():
+    for name in args.cases:
+        implementation, new_cache = CASES[name]
         model.set_attn_implementation(implementation)
         results[name] = row = decode(model, new_cache(), args.length, args.tokens)
         cells = f"{row['first_token_seconds']:.1f}", f"{row['peak_gpu_bytes'] / 2**30:.1f}"
