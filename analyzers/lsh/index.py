@@ -29,6 +29,11 @@ class GrowingTensor:
         self.length = 0
         self.room = torch.zeros(0)  # contiguous, and zero past what it holds
 
+    def __getstate__(self) -> dict:
+        """`torch.save` refuses a room that is part of a tensor of another dtype."""
+        is_a_part = self.room.untyped_storage().nbytes() > self.room.nbytes
+        return vars(self) | {"room": self.room.clone() if is_a_part else self.room}
+
     @property
     def tensor(self) -> Tensor:
         return self.room.narrow(self.dim, 0, self.length)

@@ -91,7 +91,10 @@ class StaticLSHLayer(LSHLayer):
         self.due = min(keys.shape[2], length + GROWTH)  # by when sampling may have come to pay
         if lsh and lsh.samples(*self._published, self.group):
             self._extend_index()
-            lookup = (old and old.lookup) or self._fix_index()
+            lookup = old.lookup if old else None
+            # The index has left that tensor if it was copied, or was made in inference mode.
+            if not lookup or _memory(lookup[0]) != _memory(self.index.norms.room):
+                lookup = self._fix_index()
             self.due = min(self.due, length + max(1, lsh.recent))
         counts = old[1:3] if old else [keys.new_zeros((), dtype=torch.int64) for _ in range(2)]
         sizes = counts[0].fill_(length), counts[1].fill_(self.index.length)
@@ -161,6 +164,10 @@ class StaticLSHLayer(LSHLayer):
         raise ValueError("a cache with max_cache_len cannot change its batch, as beam search does")
 
     batch_repeat_interleave = batch_select_indices = reorder_cache
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 @torch.compiler.disable

@@ -1,6 +1,8 @@
 """`LSHKVCache` as a static cache, in `generate`, against the reference."""
 
 import copy
+import io
+import pickle
 
 import pytest
 import torch
@@ -88,6 +90,33 @@ def test_keys_that_were_never_indexed_are_read(monkeypatch):
     found = cache.layers[0].step.attend(q[:, :, -1:], keys, None, None)
     expected = LSHAttention(recent=100).attention(q[:, :, -1:], k, v)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def saved(cache):
+    torch.save(cache, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "carry", [saved, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache)), None]
+)
+def test_steps_go_on_in_a_copy_and_after_inference_mode(carry, monkeypatch):
+    monkeypatch.setattr(attention, "SHORTEST", 210)
+    monkeypatch.setattr(attention, "LEAST_BYTES", 0)
+    monkeypatch.setattr(static, "GROWTH", 16)
+    torch.manual_seed(0)
+    (q, k, v), lsh = torch.randn(3, 1, 2, 400, 8), LSHAttention(20, recent=8, only_if_faster=True)
+    cache = LSHKVCache(lsh, max_cache_len=512)
+    cache.update(k[:, :, :200], v[:, :, :200], 0)
+    for n in range(200, 400):
+        if n == 230:
+            assert cache.layers[0].step.lookup
+            cache = carry(cache) if carry else cache
+        with torch.inference_mode(not carry and 205 < n < 230):
+            cache.get_mask_sizes(1, 0)
+            keys, _ = cache.update(k[:, :, n : n + 1], v[:, :, n : n + 1], 0)
+    found = cache.layers[0].step.attend(q[:, :, -1:], keys, None, None)
+    torch.testing.assert_close(found, lsh.attention(q[:, :, -1:], k, v), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("sliding", [False, True])
