@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
@@ -109,6 +110,11 @@ def lsh_attention_forward(
         layer.lsh = None  # so that it is never indexed
     split = layer and key.device != query.device  # its keys stay where they are, sampled or not
     exact = (fixed and fixed.lookup is None) or (layer and not (layer.samples or split))
+    if fixed and exact:  # under a mask, transformers would copy the keys for each query head
+        output = F.scaled_dot_product_attention(
+            query, key, value, attention_mask, scale=scale, enable_gqa=True
+        )
+        return output.transpose(1, 2).contiguous(), None
     if query.shape[2] > 1 or options.get("sliding_window") or exact:
         if layer:
             layer.note_pass(query, attention_mask)

@@ -39,9 +39,13 @@ class GrowingTensor:
         return self.room.narrow(self.dim, 0, self.length)
 
     def append(self, more: Tensor) -> None:
-        length = self.length + more.shape[self.dim]
-        self.reserve(length, more)
-        self.room.narrow(self.dim, self.length, length - self.length).copy_(more)
+        start, count = self.length, more.shape[self.dim]
+        self.lengthen(start + count, more)
+        self.room.narrow(self.dim, start, count).copy_(more)
+
+    def lengthen(self, length: int, like: Tensor | None = None) -> None:
+        """The caller writes the new part."""
+        self.reserve(length, like)
         self.length = length
 
     def reserve(self, length: int, like: Tensor | None = None) -> None:
@@ -153,17 +157,10 @@ class Index:
         planes = hyperplanes(self.tables, dim, self.seed, new.device)
         after = planes.new_empty((batch, heads, 1, dim)), planes.new_empty((batch, heads, 1, 1))
         before = (self.total, self.real_count) if start else map(torch.zeros_like, after)
-        for part, length, like in (
-            (self.centres, triton.cdiv(start + n, BLOCK), after[0]),
-            (self.norms, start + n, planes.new_empty((batch, heads, 0))),
-            (
-                self.codes,
-                first_code + n,
-                new.new_empty((batch, heads, self.tables, 0), dtype=torch.uint8),
-            ),
-        ):
-            part.reserve(length, like)
-            part.length = length
+        no_codes = new.new_empty((batch, heads, self.tables, 0), dtype=torch.uint8)
+        self.centres.lengthen(triton.cdiv(start + n, BLOCK), after[0])
+        self.norms.lengthen(start + n, planes.new_empty((batch, heads, 0)))
+        self.codes.lengthen(first_code + n, no_codes)
         centres, norms, codes = self.centres.room, self.norms.room, self.codes.room
         real = None if real is None else real.expand(batch, n).contiguous()
         with torch.cuda.device_of(new):
@@ -185,11 +182,8 @@ def _add_keys(
     DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One key head's codes in 4 tables. All programs compute the centres; one writes them."""
-    head, writes, dims = (
-        tl.program_id(0).to(tl.int64),
-        tl.program_id(1) == 0,
-        tl.arange(0, BLOCK_DIM),
-    )
+    head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)
+    writes = tl.program_id(1) == 0
     plane = (tl.program_id(1) * 4 * _BITS + tl.arange(0, 4 * _BITS))[None, :]
     table = (tl.program_id(1) * 4 + tl.arange(0, 4))[None, :]
     wanted = (plane < TABLES * _BITS) & (dims[:, None] < DIM)

@@ -56,9 +56,8 @@ class LSHLayer(DynamicLayer):
         assert self.gpu
         position = self.stored[0].length
         for stored in self.stored:
-            stored.reserve(position + 1)
+            stored.lengthen(position + 1)
             stored.pin(self.gpu)
-            stored.length += 1
         gpu.store(keys, values, self.stored[0].room, self.stored[1].room, position)
         self.storing = torch.cuda.current_stream(self.gpu).record_event()
 

@@ -142,15 +142,19 @@ def test_a_static_cache_does_what_a_dynamic_one_does(sliding):
     assert share_alike(found, conversation(LSHKVCache(**settings))) > 0.97
 
 
-def test_for_context_begins_to_sample_once_there_are_enough_keys(monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_for_context_begins_to_sample_once_there_are_enough_keys(device, monkeypatch):
+    monkeypatch.setattr(attention, "LEAST_SAVED_BYTES", 0)
     monkeypatch.setattr(attention, "SHORTEST", 120)
     monkeypatch.setattr(attention, "LEAST_BYTES", 0)
     monkeypatch.setattr(static, "GROWTH", 32)
-    model, cache = new_model(), LSHKVCache(LSHAttention.for_context(5000), max_cache_len=5000)
+    model = new_model(device=device)
+    cache = LSHKVCache(LSHAttention.for_context(5000), max_cache_len=5000)
     found, exact = (
         logits(model, cache, 100, 60),
         logits(model, LSHKVCache(exact_layers=(0, 1)), 100, 60),
     )
+    assert cache.layers[0].group == 2
     assert (share_alike(found[:33], exact[:33]), share_alike(found[33:], exact[33:])) == (1, 0)
 
 
