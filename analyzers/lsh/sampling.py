@@ -123,7 +123,7 @@ def log_chances(index: Index, q: Tensor, products: Tensor, chosen: Sample) -> Te
     to_centres = to_centres.reshape(*q.shape[:3], -1).repeat_interleave(BLOCK, -1)[..., :length]
     norms = index.norms.tensor[:, :, None, :length].repeat_interleave(group, 1)
     cosines = ((products - to_centres) / (q.norm(dim=-1, keepdim=True) * norms)).nan_to_num()
-    steps = ((cosines.clamp(-1, 1) + 1) * (COSINES / 2)).round().long()
+    steps = ((cosines.clamp(-1, 1) + 1) * (COSINES / 2) + 0.5).long()  # ties go up, as in kernels
     table = chances(index.tables, index.bits, q.device)
     chance = table[chosen.level + 1, steps].lerp(table[chosen.level, steps], chosen.share)
     return chance.clamp(min=MIN_CHANCE).log().masked_fill(chosen.exact, 0)
