@@ -51,9 +51,8 @@ class StaticLSHLayer(LSHLayer):
         self.step: Step | None = None
         self.due = 0  # the length from which `prepare` has work to do
         self.real: Tensor | None = None  # [batch, length]: not padding, as the latest prompt said
-        self.group = (
-            8  # query heads for each key head. Until a prompt says, as many as is usual at most
-        )
+        # Query heads for each key head: the usual maximum, until a prompt shows the number.
+        self.group = 8
 
     def _new_store(self) -> GrowingTensor:
         return GrowingTensor(2, GROWTH, self.max_cache_len)
