@@ -108,13 +108,13 @@ def lsh_attention_forward(
     layer = LAYER_OF_KEYS[key]() if not fixed and key in LAYER_OF_KEYS else None
     if layer and options.get("sliding_window"):
         layer.lsh = None  # so that it is never indexed
-    split = layer and key.device != query.device  # its keys stay where they are, sampled or not
-    exact = (fixed and fixed.lookup is None) or (layer and not (layer.samples or split))
-    if fixed and exact:  # under a mask, transformers would copy the keys for each query head
+    if fixed and fixed.lookup is None:  # transformers would copy the keys for each query head
         output = F.scaled_dot_product_attention(
             query, key, value, attention_mask, scale=scale, enable_gqa=True
         )
         return output.transpose(1, 2).contiguous(), None
+    split = layer and key.device != query.device  # its keys stay where they are, sampled or not
+    exact = layer and not (layer.samples or split)
     if query.shape[2] > 1 or options.get("sliding_window") or exact:
         if layer:
             layer.note_pass(query, attention_mask)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from analyzers.kernels.ragged import block_for
 from analyzers.lsh import sampling
 from analyzers.lsh.gpu.attend import attend, merge
 from analyzers.lsh.gpu.begin import CENTRES, PART, RANKS, begin
@@ -47,7 +48,7 @@ def decode(
     begin[batch, hashing + pages * page_parts + pages * key_heads * PAGE // BLOCK // CENTRES.value](
         *(q, lookup.planes, centres, shown, length, indexed, hashed, at_least, unranked),
         *(to_centres, pages, centres.shape[2], stride, recent),
-        *(hashing, heads, group, tables, lookup.bits, dim, max(16, block_dim)),
+        *(hashing, heads, group, tables, lookup.bits, dim, block_for(dim)),
     )
 
     ranks, in_order = q.new_empty((queries, pages, PAGE), dtype=torch.uint8), len(lookup.order)

@@ -26,8 +26,8 @@ CASES = [
     (1, 4, 2, 2 * PAGE + 170, 32, 32, None, LSHAttention(20, 256, 0.02)),
     (2, 3, 1, PAGE + 301, 20, 12, PAGE + 9, LSHAttention(7, 1024, 0.05, recent=5, seed=9)),
     (1, 1, 1, PAGE + 2, 16, 16, 3, LSHAttention(250, 4096, 0.02, recent=1)),
-    (1, 2, 2, 150, 16, 16, None, LSHAttention(250, 4096, 0.2, recent=0, seed=2**40)),
     (1, 66, 2, 100, 16, 16, 7, LSHAttention(3, sample_ratio=0.5)),
+    (1, 2, 2, 150, 16, 16, None, LSHAttention(250, 4096, 0.2, recent=0, seed=2**40)),
     (2, 1, 1, 90, 16, 16, 90, LSHAttention(3, sample_ratio=1)),
     (1, 1, 1, 1, 8, 8, None, LSHAttention(2)),
 ]
@@ -154,7 +154,7 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, hidden):
 
 if __name__ == "__main__":
     check("cpu", torch.float32, 1e-3)
-    check("cpu", torch.float16, 2e-3, [CASES[3], *CASES[5:]])
+    check("cpu", torch.float16, 2e-3, CASES[4:])
     check_indexing("cpu", torch.float16)
     check_storing("cpu")
     check_replay()
